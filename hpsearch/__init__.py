@@ -1,0 +1,25 @@
+"""Hyperparameter search for models that need several GPUs a trial.
+
+The public interface is `__all__` here and in `hpsearch.dist` and its adapters. The rest is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = ["MPIStudy", "Mean", "Storage", "optimize"]
+
+if TYPE_CHECKING:
+    from hpsearch.study.job import optimize
+    from hpsearch.study.mpi_study import MPIStudy
+    from hpsearch.study.store import Storage
+    from hpsearch.study.values import Mean
+
+# Loaded on first use, so that importing hpsearch starts no MPI and `--help` answers at once.
+_HOMES = {"MPIStudy": "mpi_study", "Mean": "values", "Storage": "store", "optimize": "job"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hpsearch' has no attribute {name!r}")
+    return getattr(import_module(f"hpsearch.study.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Internal: moves buffers between ranks. Knows no framework and no study."""

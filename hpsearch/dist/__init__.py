@@ -1,0 +1,1 @@
+"""Data-parallel training on NumPy and CuPy arrays, with Horovod's names."""

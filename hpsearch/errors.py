@@ -1,0 +1,17 @@
+"""The errors that cross layers. Each message says what happened, where, and what to do."""
+
+
+class UsageError(ValueError):
+    """A wrong command, study file or launch. The command prints it once and exits with status 2."""
+
+
+class StoreError(RuntimeError):
+    """The database stayed away or refused a write. The command prints it and exits with status 1."""
+
+
+class CollectiveError(RuntimeError):
+    """A collective cannot complete: another rank failed, left, or asked for something else."""
+
+
+class MismatchError(CollectiveError):
+    """Ranks asked for different things. The next collective works."""

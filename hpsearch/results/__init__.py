@@ -1,0 +1,1 @@
+"""Internal: reads a study, for tables, export and the report. Needs no MPI."""

@@ -1,0 +1,1 @@
+"""Internal: the study file, the coordinator, the trial that ranks see, and the store."""

@@ -1,0 +1,65 @@
+"""What ranks and the coordinator tell each other about a trial, and the attributes that store it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from optuna.distributions import BaseDistribution
+from optuna.trial import TrialState
+
+ERROR = "hpsearch:error"  # a trial's user attribute: `Failure.text`
+PLACEMENT = "hpsearch:placement"  # a trial's user attribute: {"group", "ranks", "hosts", "dir"}
+FAILURE = "hpsearch:failure"  # a trial's system attribute: {"kind", "cause"}
+RUNS = "hpsearch:runs"  # prefix of a study's system attributes, one for each run: what reproduces it
+STOP = "hpsearch:stop"  # a study's system attribute: a new value asks the jobs now running to stop
+
+FailureKind = Literal[
+    "exception",  # the objective raised, or called sys.exit
+    "nan",
+    "memory",
+    "value",  # the returned value is no number, or there is none
+    "mismatch",  # the ranks went different ways
+    "timeout",
+    "signal",  # interrupted by Ctrl-C or SIGTERM: retried, and spends no retry
+    "crash",  # interrupted by a lost rank or a killed job: retried, and spends one
+    "bystander",  # interrupted by another group's crash: retried, and spends none
+]
+INTERRUPTIONS = ("signal", "crash", "bystander")
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: FailureKind
+    cause: str  # one line, such as "ValueError: no such layer"
+    rank: int | None = None  # in the whole job
+    host: str | None = None
+    traceback: str = ""
+
+    @property
+    def headline(self) -> str:
+        return self.cause if self.rank is None else f"rank {self.rank} ({self.host}): {self.cause}"
+
+    @property
+    def text(self) -> str:
+        return f"{self.headline}\n{self.traceback}".rstrip()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a trial ended: COMPLETE with `values`, PRUNED, or FAIL with `failure`."""
+
+    state: TrialState
+    values: tuple[float, ...] | None = None
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A trial that a group is to run."""
+
+    trial_id: int
+    number: int
+    first_number: int  # of the first try, for a retried trial; it names the folder and sets the seed
+    params: dict[str, Any] = field(default_factory=dict)  # those of `space`
+    distributions: dict[str, BaseDistribution] = field(default_factory=dict)
+    user_attrs: dict[str, Any] = field(default_factory=dict)
+    reported: dict[int, float] = field(default_factory=dict)  # the steps of earlier tries
