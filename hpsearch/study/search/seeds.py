@@ -1,0 +1,39 @@
+"""Keeps a seeded sampler from repeating what another run or job has drawn from the same seed."""
+
+import random
+from collections.abc import Iterator
+
+import numpy as np
+from optuna.samplers import BaseSampler
+
+from hpsearch.study.search.internals import generator_in
+
+Generator = np.random.RandomState | np.random.Generator | random.Random
+
+
+def branch(sampler: BaseSampler, number: int) -> None:
+    """Moves the sampler to a random stream that follows from its present one and a trial's number.
+
+    Optuna's `reseed_rng` draws from the operating system, which would cost the study its reproducibility.
+    """
+    generators = list(_generators(sampler, set()))
+    if not generators:
+        sampler.reseed_rng()
+    for position, generator in enumerate(generators):
+        seed = np.random.SeedSequence([int(generator.random() * 2**53), number, position])
+        if isinstance(generator, np.random.RandomState):
+            generator.seed(seed.generate_state(4))
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(seed).state
+        else:
+            generator.seed(seed.generate_state(4).tobytes())
+
+
+def _generators(sampler: BaseSampler, seen: set[int]) -> Iterator[Generator]:
+    for value in map(generator_in, vars(sampler).values()):
+        if id(value) not in seen:
+            seen.add(id(value))
+            if isinstance(value, Generator):
+                yield value
+            elif isinstance(value, BaseSampler):
+                yield from _generators(value, seen)
