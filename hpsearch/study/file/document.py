@@ -1,0 +1,275 @@
+"""Parses a study file and its overrides into nodes that know where they were written.
+
+The nodes are built from the parser's events. That way the limits hold before anything is expanded, and
+every repeated key is reported, not only the first.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
+
+from hpsearch.errors import UsageError
+from hpsearch.study.file import scalars
+from hpsearch.study.file.problems import Place, Problems, show, without_passwords
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 20
+MAX_VALUES = 50_000  # with aliases expanded
+
+_TAG = "tag:yaml.org,2002:"
+_SCALAR_TAGS = {f"{_TAG}{kind.__name__}": kind for kind in (str, int, float, bool)}
+_COLLECTION_TAGS = (None, f"{_TAG}seq", f"{_TAG}map")
+_RANGE_KEYS = ("low", "high", "step", "log", "type")
+
+
+@dataclass(frozen=True)
+class Node:
+    value: Any  # a scalar, a list of nodes, or a dict from scalars to nodes
+    place: Place  # for a mapping's entry, that of its key
+    text: str | None = None  # an unquoted scalar as typed
+    size: int = 1
+    depth: int = 0
+    reported: bool = False  # its value is unknown, and the user has been told why
+
+    @property
+    def data(self) -> Any:
+        if isinstance(self.value, dict):
+            return {key: node.data for key, node in self.value.items()}
+        if isinstance(self.value, list):
+            return [node.data for node in self.value]
+        return self.value
+
+    def leaves(self) -> Iterator[Node]:
+        if isinstance(self.value, dict | list):
+            for node in self.value.values() if isinstance(self.value, dict) else self.value:
+                yield from node.leaves()
+        else:
+            yield self
+
+    def report_doubts(self, subject: str, problems: Problems) -> None:
+        """For values that may have any type, where a mistyped number would pass as text."""
+        for leaf in self.leaves():
+            if leaf.text and isinstance(leaf.value, str) and (doubt := scalars.doubt(leaf.text)):
+                problems.add(leaf.place, f"{subject}: {doubt}, or put text in straight quotes.")
+
+
+def read(path: Path, overrides: Sequence[str], problems: Problems) -> dict[Any, Node]:
+    """The file's top-level entries. Raises at once for what keeps the rest from being read."""
+    try:
+        with path.open("rb") as stream:
+            content = stream.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        raise UsageError(
+            f"{without_passwords(str(path))}: no such study file. `hpsearch init` writes one to start from."
+        ) from None
+    except OSError as error:
+        raise UsageError(f"{path}: cannot read the study file: {error.strerror}.") from None
+    if content.startswith(b"SQLite format") or path.suffix == ".py":
+        raise UsageError(f"{path}: this is not a study file. Give the YAML file that describes the study.")
+    if len(content) > MAX_BYTES:
+        raise UsageError(f"{path}: a study file may have at most {MAX_BYTES // 1024} KiB.")
+    root = _Parser(content, Place(str(path), 1), problems).parse()
+    if root.value is None:
+        raise UsageError(f"{path}: the study file is empty. `hpsearch init` writes one to start from.")
+    if not isinstance(root.value, dict):
+        raise UsageError(
+            f"{root.place}: a study file is a list of `key: value` lines, such as `n_trials: 20`, "
+            "with a space after each colon."
+        )
+    for override in overrides:
+        try:
+            root = _override(root, override, problems)
+        except UsageError as error:
+            place, _, message = str(error).partition(": ")
+            problems.add(Place(place), message)
+    return root.value
+
+
+def _override(root: Node, override: str, problems: Problems) -> Node:
+    key, equals, text = override.partition("=")
+    keys = key.strip().split(".")
+    if not equals or not all(keys):
+        raise UsageError(f"--set: {show(override)} is not KEY=VALUE, as in --set args.epochs=1.")
+    if keys[0] == "space" and len(keys) > 2:  # a parameter's name may have dots
+        end = -1 if keys[-1] in _RANGE_KEYS else len(keys)
+        keys = ["space", ".".join(keys[1:end]), *keys[end:]]
+    value = _Parser(text, Place(f"--set {key.strip()}"), problems).parse()
+    component = root.value.get(keys[0]) if keys[0] in ("sampler", "pruner") else None
+    if component and isinstance(component.value, str) and len(keys) > 1:
+        root = _with(root, keys[:1], replace(component, value={"name": component}, text=None))
+    return _with(root, keys, value)
+
+
+def _with(node: Node, keys: Sequence[str], value: Node) -> Node:
+    """A copy of `node` with one entry set. An alias may share the original."""
+    if not keys:
+        return value
+    entries = {} if node.value is None else node.value
+    if not isinstance(entries, dict):
+        raise UsageError(f'{value.place}: "{keys[0]}" is not inside a mapping. Set the whole value instead.')
+    if len(keys) > MAX_DEPTH:
+        raise UsageError(f"{value.place}: values may be nested at most {MAX_DEPTH} deep.")
+    child = entries.get(keys[0], Node(None, value.place))
+    return Node({**entries, keys[0]: _with(child, keys[1:], value)}, node.place)
+
+
+class _Parser:
+    def __init__(self, content: bytes | str, start: Place, problems: Problems) -> None:
+        self._content = content
+        self._start = start
+        self._problems = problems
+        self._anchors: dict[str, Node] = {}
+        self._events = YAML(typ="safe", pure=True).parse(content)
+
+    def parse(self) -> Node:
+        documents = []
+        try:
+            for event in self._events:
+                if isinstance(event, events.DocumentStartEvent):
+                    documents.append(self._node(next(self._events), 0))
+        except MarkedYAMLError as error:
+            self._refuse_syntax(error)
+        except ReaderError as error:
+            before = self._content[: error.position]
+            line = before.count(b"\n") + 1 if isinstance(before, bytes) else None
+            place = replace(self._start, line=line)
+            raise UsageError(f"{place}: this is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
+        except AssertionError:  # how ruamel.yaml refuses a version that it does not know
+            raise UsageError(f"{self._start}: a study file is YAML 1.2. Remove the %YAML line.") from None
+        documents = [document for document in documents if document.value is not None]
+        if len(documents) > 1:
+            raise UsageError(f"{documents[1].place}: a second YAML document starts here. Remove the ---.")
+        return documents[0] if documents else Node(None, self._start)
+
+    def _refuse_syntax(self, error: MarkedYAMLError) -> NoReturn:
+        # ruamel.yaml's own text quotes the line, which may hold a password.
+        problem = error.problem or ""
+        message = f"this is not valid YAML: {problem}"
+        if error.context and error.context_mark and error.context_mark.line != error.problem_mark.line:
+            message += f", {error.context} that starts on line {error.context_mark.line + 1}"
+        if "\\t" in problem:
+            message += ". Use spaces, not tabs"
+        elif "mapping values" in problem:
+            message += ". Check the indentation and the space after each colon, here and on the line above"
+        elif "flow" in (error.context or ""):
+            message += ". Close each bracket, and quote text that has any of [ ] { } ,"
+        elif "block" in (error.context or ""):
+            message += ". Check the indentation"
+        raise UsageError(f"{self._place(error.problem_mark)}: {message}.") from None
+
+    def _place(self, mark: Any) -> Place:
+        return self._start if self._start.line is None else replace(self._start, line=mark.line + 1)
+
+    def _node(self, event: Any, depth: int) -> Node:
+        place = self._place(event.start_mark)
+        if isinstance(event, events.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise UsageError(
+                    f"{place}: *{event.anchor} refers to no anchor that is complete above it. "
+                    "Put text that starts with * in quotes."
+                )
+            node = replace(self._anchors[event.anchor], place=place)
+        elif isinstance(event, events.ScalarEvent):
+            node = self._scalar(event, place)
+        elif depth < MAX_DEPTH:
+            node = self._collection(event, place, depth)
+        else:
+            node = Node(None, place, depth=1)
+        if depth + node.depth > MAX_DEPTH:
+            raise UsageError(f"{place}: values may be nested at most {MAX_DEPTH} deep.")
+        if event.anchor:
+            self._anchors[event.anchor] = node
+        return node
+
+    def _scalar(self, event: Any, place: Place) -> Node:
+        if event.tag is None:
+            if event.style:
+                return Node(event.value, place)
+            return Node(scalars.resolve(event.value), place, event.value)
+        kind = _SCALAR_TAGS.get(event.tag)
+        value = event.value if kind is str else scalars.resolve(event.value)
+        if type(value) is kind or (kind is float and type(value) is int):
+            return Node(kind(value), place)
+        if event.tag == f"{_TAG}null":
+            return Node(None, place)
+        self._refuse_tag(event, place)
+        return Node(None, place, reported=True)
+
+    def _refuse_tag(self, event: Any, place: Place) -> None:
+        self._problems.add(place, f"the tag {event.tag.replace(_TAG, '!!')} cannot be used here. Remove it.")
+
+    def _collection(self, start: Any, place: Place, depth: int) -> Node:
+        if start.tag not in _COLLECTION_TAGS:
+            self._refuse_tag(start, place)
+        nodes, sources, size = [], [], 1
+        while not isinstance(event := next(self._events), events.CollectionEndEvent):
+            nodes.append(self._node(event, depth + 1))
+            sources.append(event)
+            size += nodes[-1].size
+            if size > MAX_VALUES:
+                raise UsageError(
+                    f"{nodes[-1].place}: a study file may hold at most {MAX_VALUES:,} values, "
+                    "counting what each alias repeats."
+                )
+        is_list = isinstance(start, events.SequenceStartEvent)
+        height = 1 + max((node.depth for node in nodes), default=0)
+        if start.flow_style and (number := _split_number(sources, is_list)):
+            self._problems.add(
+                place,
+                f"{number} is ambiguous, because a comma separates values here. Write a number with a "
+                "decimal point and no other separator (0.5, 1000), and put a space after each comma.",
+            )
+            return Node(None, place, reported=True)
+        return Node(nodes if is_list else self._entries(nodes), place, size=size, depth=height)
+
+    def _entries(self, nodes: list[Node]) -> dict[Any, Node]:
+        own: dict[Any, Node] = {}
+        merged: dict[Any, Node] = {}
+        for key, node in zip(nodes[::2], nodes[1::2], strict=True):
+            if key.text == "<<":
+                for source in node.value if isinstance(node.value, list) else [node]:
+                    if isinstance(source.value, dict):
+                        merged |= {name: entry for name, entry in source.value.items() if name not in merged}
+                    elif not source.reported:
+                        self._problems.add(key.place, "<< merges mappings, and this is not one.")
+            elif isinstance(key.value, dict | list):
+                self._problems.add(key.place, "a key must be a name, not a list or a mapping.")
+            elif key.value in own:
+                first = own[key.value].place.line
+                seen = f"on line {first}" if first else "set"
+                self._problems.add(key.place, f"the key {show(key.value)} is already {seen}. Remove one.")
+            elif node.text == "" and (glued := re.match(r"(\w+)[:=](.+)", key.text or "")):
+                self._problems.add(
+                    key.place, f'write "{glued[1]}: " with a colon and a space before its value.'
+                )
+                own.setdefault(glued[1], Node(None, key.place, reported=True))
+            else:
+                own[key.value] = replace(node, place=key.place)
+        return merged | own
+
+
+def _split_number(sources: list[Any], is_list: bool) -> str | None:
+    """Finds a number that its own comma cut in two, as in {low: 0,5} or [0,1, 0,2], but not [16,32,64]."""
+    plain = [e if isinstance(e, events.ScalarEvent) and not e.style else None for e in sources]
+    pairs = [(i, a, b) for i, (a, b) in enumerate(pairwise(plain)) if a and b]
+    spaced = any(b.start_mark.index - a.end_mark.index > 1 for _, a, b in pairs)
+    for i, a, b in pairs:
+        number = f"{a.value},{b.value}"
+        if b.start_mark.index - a.end_mark.index != 1:
+            continue
+        if not re.fullmatch(r"[-+]?\d+,\d+(\.\d+)?([eE][-+]?\d+)?", number):
+            continue
+        if is_list and (spaced or re.match(r"0\d", b.value)):
+            return number
+        if not is_list and i % 2 and getattr(sources[i + 2], "value", None) == "":
+            return number
+    return None

@@ -1,0 +1,243 @@
+"""The study file's keys with their types and defaults. The JSON Schema is made from the same models."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema
+
+from hpsearch.study.file import scalars
+from hpsearch.study.file.document import Node
+from hpsearch.study.file.problems import Problems, show, suggest
+
+MAX_SEED = 2**32 - 1  # NumPy's RandomState, which Optuna's samplers use
+_LARGEST = 1e308
+_COUNTS = ("n_trials", "max_consecutive_failures")
+_OBJECTIVE = r"^(.+\.py|[^\s/:]+):[^\s/:()]+$"
+
+
+def _number(value: Any) -> int | float:
+    number = scalars.resolve(value.strip()) if isinstance(value, str) else value
+    if type(number) in (int, float):
+        if not abs(number) <= _LARGEST:
+            raise ValueError("must be a finite number.")
+        return number
+    if isinstance(value, str) and value.strip() not in ("", "None") and (doubt := scalars.doubt(value)):
+        raise ValueError(f"{doubt}.")
+    raise ValueError(f"must be a number, not {show(value)}.")
+
+
+def _whole(value: Any) -> int:
+    number = _number(value)
+    if number != int(number):
+        raise ValueError(f"must be a whole number, not {number}.")
+    return int(number)
+
+
+def _duration(value: Any) -> float:
+    if isinstance(value, str) and isinstance(scalars.resolve(value.strip()), str):
+        return scalars.seconds(value)
+    return _number(value)
+
+
+def _word(*words: str, **synonyms: str) -> Callable[[Any], str]:
+    def read(value: Any) -> str:
+        word = value.strip().lower() if isinstance(value, str) else None
+        if word in words:
+            return str(word)
+        if word in synonyms:
+            return synonyms[str(word)]
+        raise ValueError(f"cannot be {show(value)}. {suggest(value, words)}")
+
+    return read
+
+
+_direction = _word(
+    "minimize", "maximize", min="minimize", max="maximize", minimise="minimize", maximise="maximize"
+)
+
+
+def _directions(value: Any) -> list[str]:
+    if value == []:
+        raise ValueError("is an empty list. Give minimize or maximize for each objective.")
+    if isinstance(value, str) and "," in value:
+        raise ValueError("several directions go in brackets, as in [minimize, maximize].")
+    return [_direction(word) for word in (value if isinstance(value, list) else [value])]
+
+
+def _objective(value: Any) -> str:
+    if isinstance(value, str):
+        source, _, function = value.strip().rpartition(":")
+        names = function.split(".") + ([] if source.endswith(".py") else source.split("."))
+        if all(re.fullmatch(r"[\w-]+", name) for name in names) and source.isprintable():
+            return value.strip()
+    raise ValueError(f"write train.py:objective or package.module:function, not {show(value)}.")
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"must be a mapping such as {{name: value}}, not {show(value)}.")
+    for key in value:
+        if not isinstance(key, str) or not key:
+            raise ValueError(f"the key {show(key)} must be a name.")
+    return value
+
+
+def _entries(value: Any) -> list[dict[str, Any]]:
+    if not isinstance(value, list):
+        raise ValueError("must be a list of mappings, such as [{lr: 0.01}].")
+    return [_mapping(entry) for entry in value]
+
+
+def _component(value: Any) -> dict[str, Any]:
+    mapping = _mapping(value) if isinstance(value, dict) else {"name": value}
+    name = mapping.get("name")
+    if not isinstance(name, str) or not name.strip():
+        raise ValueError("must be a name, or a mapping with `name` and the arguments.")
+    return {**mapping, "name": name.strip()}
+
+
+def _schema(*forms: dict[str, Any]) -> WithJsonSchema:
+    return WithJsonSchema({"anyOf": list(forms)} if len(forms) > 1 else forms[0])
+
+
+_DIRECTION = {"enum": ["minimize", "maximize", "min", "max"]}
+_NAMED = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+
+_Number = Annotated[int | float, BeforeValidator(_number), _schema({"type": "number"})]
+_Positive = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
+_Duration = Annotated[
+    float,
+    Field(gt=0),
+    BeforeValidator(_duration),
+    _schema({"type": "number", "exclusiveMinimum": 0}, {"type": "string", "examples": ["90s", "10m", "2h"]}),
+]
+_Mapping = Annotated[dict[str, Any], BeforeValidator(_mapping)]
+_Component = Annotated[dict[str, Any], BeforeValidator(_component), _schema({"type": "string"}, _NAMED)]
+_Located = Annotated[Any, _schema({"type": "string"})]  # location.py reads these, without pydantic
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", validate_assignment=True)
+
+
+class Range(_Section):
+    """Numbers from low to high, both included."""
+
+    low: _Number
+    high: _Number
+    step: _Number | None = Field(None, description="Only low, low + step, low + 2 step and so on.")
+    log: bool = Field(False, description="Sample each order of magnitude equally often.")
+    type: Annotated[Literal["int", "float"], BeforeValidator(_word("int", "float", integer="int"))] | None = (
+        Field(None, description="Default: int if low, high and step are all written as integers.")
+    )
+
+
+class Keys(_Section):
+    """An hpsearch study."""
+
+    name: _Located = Field(None, description="The study's name in the database. Default: the file's stem.")
+    objective: Annotated[
+        str, BeforeValidator(_objective), _schema({"type": "string", "pattern": _OBJECTIVE})
+    ] = Field(description="train.py:objective, from this file's folder, or package.module:function.")
+    args: _Mapping = Field({}, description="Fixed keyword arguments of the objective.")
+    direction: Annotated[
+        list[str],
+        BeforeValidator(_directions),
+        _schema(_DIRECTION, {"type": "array", "items": _DIRECTION, "minItems": 1}),
+    ] = Field(["minimize"], description="minimize or maximize, or a list for several objectives.")
+    n_trials: _Positive | None = Field(
+        None, description="The study's total of complete and pruned trials, over every run and job."
+    )
+    timeout: _Duration | None = Field(None, description="For this run: seconds, or 90s, 10m, 2h, 12:00:00.")
+    storage: _Located = Field(
+        None, description="A SQLite file or a SQLAlchemy URL. ${VARIABLE} is expanded. Default: <name>.db."
+    )
+    artifacts: _Located = Field(None, description="Holds each trial's folder. Default: <name>-trials.")
+    ranks_per_trial: _Positive | None = Field(
+        None, description="The ranks that train one trial together. Default: all."
+    )
+    reduce: Annotated[
+        Literal["mean", "sum", "min", "max", "rank0"],
+        BeforeValidator(_word("mean", "sum", "min", "max", "rank0")),
+    ] = Field("mean", description="How the ranks' values become the trial's.")
+    seed: Annotated[int, Field(ge=0, le=MAX_SEED), BeforeValidator(_whole)] | None = Field(
+        None, description="Seeds the sampler and trial.seed."
+    )
+    sampler: _Component = Field(
+        {"name": "tpe"}, description="A name or package.module:Class, alone or with its arguments."
+    )
+    pruner: _Component = Field(
+        {"name": "none"}, description="A name or package.module:Class, alone or with its arguments."
+    )
+    space: _Mapping = Field({}, description="Each parameter's range, or its list of choices.")
+    enqueue: Annotated[list[dict[str, Any]], BeforeValidator(_entries)] = Field(
+        [], description="Parameters to try first, once in the study's life."
+    )
+    trial_timeout: _Duration | None = Field(None, description="A trial that takes longer fails.")
+    retries: Annotated[int, Field(ge=0), BeforeValidator(_whole)] = Field(
+        2, description="How often a trial that crashed runs again."
+    )
+    max_consecutive_failures: _Positive = Field(
+        10, description="The run stops after this many failed trials in a row."
+    )
+    collectives: Annotated[
+        Literal["auto", "nccl", "shm", "mpi"], BeforeValidator(_word("auto", "nccl", "shm", "mpi"))
+    ] = Field("auto", description="How the ranks exchange tensors.")
+
+
+Section = TypeVar("Section", bound=_Section)
+
+
+def read_section(
+    model: type[Section],
+    entries: dict[Any, Node],
+    problems: Problems,
+    *,
+    prefix: str = "",
+    hints: Mapping[str, str] | None = None,
+) -> tuple[Section, set[str]]:
+    """Validates key by key, so that one wrong key hides no other's problem.
+
+    Gives the section, and the keys that were written wrongly. Those, and null ones, keep their defaults.
+    """
+    section, wrong = model.model_construct(), set()
+    for key, node in entries.items():
+        if key not in model.model_fields:
+            hint = (hints or {}).get(key) or suggest(key, model.model_fields)
+            wrong.update(re.findall(r'^Did you mean "(\w+)"', hint))
+            subject = f"{prefix[:-1]}: " if prefix else ""
+            problems.add(node.place, f"{subject}unknown key {show(key)}. {hint}")
+        elif node.reported:
+            wrong.add(key)
+        elif key in _COUNTS and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", node.text or ""):
+            wrong.add(key)
+            problems.add(node.place, f"{key}: {node.text} is ambiguous. Write thousands with no separator.")
+        elif node.value is not None:
+            try:
+                setattr(section, key, node.data)
+            except ValidationError as error:
+                wrong.add(key)
+                problems.add(node.place, f"{prefix}{key}: {_cause(error, node)}")
+    return section, wrong
+
+
+def _cause(error: ValidationError, node: Node) -> str:
+    detail = error.errors()[0]
+    if detail["type"] == "value_error":
+        return str(detail["ctx"]["error"])
+    if detail["type"].startswith("bool"):
+        return f"must be true or false, not {show(node.data)}."
+    return f"{detail['msg'].replace('Input should', 'must')}, not {show(node.data)}."
+
+
+def json_schema() -> dict[str, Any]:
+    schema, numbers = Keys.model_json_schema(), Range.model_json_schema()
+    for field in (*schema["properties"].values(), *numbers["properties"].values()):
+        del field["title"]
+        if field.get("default") in (None, {}, []):
+            field.pop("default", None)
+    choices = {"type": "array", "minItems": 1, "description": "The choices."}
+    schema["properties"]["space"]["additionalProperties"] = {"anyOf": [numbers, choices]}
+    schema["patternProperties"] = {"^x-": {"description": "Ignored: a place to define anchors."}}
+    return {"$schema": "http://json-schema.org/draft-07/schema#", **schema, "title": "hpsearch study file"}

@@ -1,0 +1,204 @@
+"""Imports the objective that a study file names, and checks that it can be called. Runs on every rank."""
+
+import argparse
+import contextlib
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+
+from hpsearch.errors import UsageError
+from hpsearch.study.file.problems import nearest, show, suggest
+from hpsearch.study.file.spec import StudyFile
+
+_MAIN_GUARD = 'Move the code that runs it as a script under `if __name__ == "__main__":`.'
+
+
+class _ArgumentsParsed(SystemExit):
+    pass
+
+
+def load_objective(spec: StudyFile) -> Callable[..., Any]:
+    source, _, name = spec.objective.rpartition(":")
+    found: Any = _import(spec, source)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise UsageError(f'{spec.where("objective")}: {source} has no "{name}".{_others(found, part)}')
+        found = getattr(found, part)
+    if not callable(found):
+        raise UsageError(
+            f"{spec.where('objective')}: {spec.objective} is a {type(found).__name__}, not a function."
+        )
+    if problems := list(_call_problems(spec, found, name)):
+        raise UsageError("\n".join(problems))
+    return found
+
+
+def objective_file(spec: StudyFile) -> Path | None:
+    """The objective's file, if it is named by its path and not as a module."""
+    source = spec.objective.rpartition(":")[0]
+    return (spec.path.parent / Path(source).expanduser()).resolve() if source.endswith(".py") else None
+
+
+def add_import_folder(folder: Path) -> None:
+    """For good: lazy imports, pickle and spawned DataLoader workers need it later."""
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+
+
+def _others(owner: Any, name: str) -> str:
+    home = getattr(owner, "__name__", None)
+    functions = {key: value for key, value in getattr(owner, "__dict__", {}).items() if callable(value)}
+    own = [key for key, value in functions.items() if getattr(value, "__module__", None) == home]
+    return f" {suggest(name, own)}" if own else ""
+
+
+def _import(spec: StudyFile, source: str) -> ModuleType:
+    where, file = spec.where("objective"), objective_file(spec)
+    if file and not file.is_file():
+        match = nearest(file.name, [other.name for other in file.parent.glob("*.py")])
+        hint = f'Did you mean "{match}"?' if match else "A relative path starts at the study file's folder."
+        raise UsageError(f"{where}: the objective's file {file} does not exist. {hint}")
+    add_import_folder(spec.path.parent)
+    try:
+        with _quiet_argparse():
+            return _import_file(file) if file else importlib.import_module(source)
+    except _ArgumentsParsed as error:
+        cause = (
+            f"{source} parses the command line when it is imported. {_MAIN_GUARD} Pass settings in `args`."
+        )
+        raise UsageError(f"{where}: {cause}\n{_user_frames(error)}".rstrip()) from None
+    except SystemExit as error:
+        cause = f"{source} called sys.exit({error.code!r}) when it was imported. {_MAIN_GUARD}"
+        raise UsageError(f"{where}: {cause}\n{_user_frames(error)}".rstrip()) from None
+    except Exception as error:
+        if not file and isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
+            raise UsageError(
+                f'{where}: there is no module "{error.name}" in {spec.path.parent} or installed for '
+                f"{sys.executable}. To name a file, write path/to/file.py:function."
+            ) from None
+        cause = "".join(traceback.format_exception_only(error))
+        raise UsageError(
+            f"{where}: importing {source} failed:\n{_user_frames(error)}{cause}".rstrip()
+        ) from None
+
+
+def _import_file(file: Path) -> ModuleType:
+    """Imports it under the name that `import` would find it by, which is how pickle finds it again."""
+    root, parts = file.parent, [file.stem]
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root, parts = root.parent, [root.name, *parts]
+    add_import_folder(root)
+    add_import_folder(file.parent)
+
+    # For a file whose own name is no module's, as train.v2.py, or is taken, as select.py.
+    alias = f"hpsearch_objective_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
+    for name in ("__main__", alias):
+        if _same(getattr(sys.modules.get(name), "__file__", None), file):
+            return sys.modules[name]
+    if "." not in file.stem:
+        top = root / parts[0] / "__init__.py" if len(parts) > 1 else file
+        for names, origin in ((parts, top), (parts[-1:], file)):
+            if _same(_origin(names[0]), origin):
+                return importlib.import_module(".".join(names))
+
+    found = importlib.util.spec_from_file_location(alias, file)
+    assert found and found.loader
+    module = sys.modules[alias] = importlib.util.module_from_spec(found)
+    try:
+        found.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[alias]
+        raise
+    return module
+
+
+def _origin(name: str) -> str | None:
+    if name in sys.modules:
+        return getattr(sys.modules[name], "__file__", None)
+    return getattr(importlib.util.find_spec(name), "origin", None)
+
+
+def _same(origin: str | None, file: Path) -> bool:
+    return origin is not None and Path(origin).resolve() == file
+
+
+@contextlib.contextmanager
+def _quiet_argparse() -> Iterator[None]:
+    """A script's parser rejects hpsearch's command line, and would print its usage once on each rank."""
+
+    def error(self: argparse.ArgumentParser, message: str) -> NoReturn:
+        raise _ArgumentsParsed(2)
+
+    parser: Any = argparse.ArgumentParser
+    original, parser.error = parser.error, error
+    try:
+        yield
+    finally:
+        parser.error = original
+
+
+def _user_frames(error: BaseException) -> str:
+    machinery = (__file__, importlib.__file__, argparse.__file__)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [f for f in frames if f.filename not in machinery and not f.filename.startswith("<frozen")]
+    return "".join(traceback.format_list(own))
+
+
+def _call_problems(spec: StudyFile, function: Callable[..., Any], name: str) -> Iterator[str]:
+    where = spec.where("objective")
+    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        yield f"{where}: {name} must be a plain function that returns its value, without async or yield."
+    if inspect.isclass(function):
+        yield f"{where}: {name} is a class. Name a function, or an instance that can be called."
+        return
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):  # compiled code may have no signature
+        return
+    kind = inspect.Parameter
+    if not parameters or parameters[0].kind > kind.VAR_POSITIONAL or parameters[0].name == "comm":
+        yield f"{where}: {name} must take the trial as its first parameter: def {name}(trial, ...)."
+        return
+    first, *rest = parameters
+    named = {p.name: p for p in rest if p.kind in (kind.POSITIONAL_OR_KEYWORD, kind.KEYWORD_ONLY)}
+    named.pop("comm", None)
+    takes_any = any(p.kind is kind.VAR_KEYWORD for p in rest)
+    meant = set()
+    for key, value in spec.args.items():
+        at = spec.where(f"args.{key}")
+        if key == "comm" or (key == first.name and first.kind is not kind.VAR_POSITIONAL):
+            yield f'{at}: hpsearch itself passes "{key}". Remove it from `args`.'
+        elif key in named:
+            if _is_text_for_flag(value, named[key]):
+                yield f"{at}: args.{key}: {show(value)} is text, which Python takes as true. Write false."
+        elif not takes_any:
+            meant.add(nearest(key, named))
+            hint = suggest(key, named) if named else "Add the parameter, or remove the argument."
+            yield f'{at}: {name} takes no argument "{key}". {hint}'
+    for parameter in rest:
+        key = parameter.name
+        if parameter.default is not kind.empty or parameter.kind in (kind.VAR_POSITIONAL, kind.VAR_KEYWORD):
+            continue
+        if parameter.kind is kind.POSITIONAL_ONLY:
+            yield f'{where}: {name} takes "{key}" only by position, but hpsearch passes it by name.'
+        elif key in spec.space and key not in spec.args:
+            yield (
+                f'{where}: {name} needs the argument "{key}", but `space` is not passed as arguments. '
+                f'Read it from trial.params["{key}"].'
+            )
+        elif key not in {"comm", *spec.args, *meant}:
+            yield f'{where}: {name} needs the argument "{key}". Give it in `args`, or give it a default.'
+
+
+def _is_text_for_flag(value: Any, parameter: inspect.Parameter) -> bool:
+    """`no` and `off` were false in YAML 1.1, and are text in 1.2."""
+    is_flag = isinstance(parameter.default, bool) or parameter.annotation in (bool, "bool")
+    return is_flag and isinstance(value, str) and value.lower() in ("no", "off", "n", "false")

@@ -1,0 +1,71 @@
+"""Collects what is wrong with a study file, so that the user hears of all of it at once."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from hpsearch.errors import UsageError
+
+MAX_SHOWN = 30
+SWEEP_TABLE = 'The table "From W&B and Hydra" in docs/study-file.md gives our spelling.'
+
+_PASSWORD = re.compile(r"(://[^/:@\s]*:)\S*(?=@)|(password=)[^&\s]*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Place:
+    source: str  # the file as the user named it, or "--set KEY"
+    line: int | None = None
+
+    def __str__(self) -> str:
+        return self.source if self.line is None else f"{self.source}:{self.line}"
+
+
+class Problems:
+    def __init__(self) -> None:
+        self._found: list[tuple[Place, str]] = []
+
+    def __len__(self) -> int:
+        return len(self._found)
+
+    def add(self, place: Place, message: str) -> None:
+        self._found.append((place, message))
+
+    def raise_any(self) -> None:
+        if not self._found:
+            return
+        # An alias repeats its anchor's problems.
+        found = sorted(dict.fromkeys(self._found), key=lambda pair: (pair[0].line is None, pair[0].line))
+        lines = [f"{place}: {message}" for place, message in found[:MAX_SHOWN]]
+        if len(found) > MAX_SHOWN:
+            lines.append(f"... and {len(found) - MAX_SHOWN} more.")
+        raise UsageError("\n".join(lines))
+
+
+def without_passwords(text: str) -> str:
+    """Any text, with the passwords of the URLs in it hidden."""
+    return _PASSWORD.sub(lambda match: f"{match[1] or match[2]}***", text)
+
+
+def show(value: Any, width: int = 60) -> str:
+    """A value as it could be typed in the file, with invisible characters spelt out."""
+    text = without_passwords(json.dumps(value, ensure_ascii=False))
+    text = text if len(text) <= width else f"{text[: width - 3]}..."
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def nearest(word: Any, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
+    by_lower = {name.lower(): name for name in valid}
+    matches = difflib.get_close_matches(str(word).lower(), by_lower, n=1, cutoff=cutoff)
+    return by_lower[matches[0]] if matches else None
+
+
+def suggest(word: Any, valid: Iterable[str]) -> str:
+    """A sentence with the nearest valid spelling, or else with all of them."""
+    names = list(valid)
+    if match := nearest(word, names):
+        return f'Did you mean "{match}"?'
+    return f"Use one of: {', '.join(names)}."

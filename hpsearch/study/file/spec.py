@@ -1,0 +1,56 @@
+"""A study file once read and checked: plain data, which rank 0 sends to the other ranks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from optuna.distributions import BaseDistribution
+
+DECODED = "hpsearch:decoded"  # a study's system attribute: `StudyFile.decoded`
+
+
+@dataclass(frozen=True)
+class Component:
+    """A sampler or a pruner: a built-in name or `package.module:Class`, and its keyword arguments."""
+
+    name: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class StudyFile:
+    path: Path
+    name: str
+    objective: str
+    args: dict[str, Any]
+    directions: tuple[str, ...]
+    n_trials: int | None
+    timeout: float | None
+    storage: str = field(repr=False)  # may hold a password
+    artifacts: Path
+    ranks_per_trial: int | None
+    reduce: str
+    seed: int | None
+    sampler: Component
+    pruner: Component
+    space: dict[str, BaseDistribution]
+    enqueue: list[dict[str, Any]]
+    trial_timeout: float | None
+    retries: int
+    max_consecutive_failures: int
+    collectives: str
+    # Optuna stores only primitives, and takes 1, 1.0 and True for one choice. `space` and `enqueue` hold
+    # the other choices as JSON text, and this gives them back: {parameter: {text: value}}.
+    decoded: dict[str, dict[str, Any]] = field(default_factory=dict)
+    places: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
+
+    def where(self, key: str) -> str:
+        """The start of a message about a key such as "sampler" or "args.epochs": "study.yaml:7"."""
+        return self.places.get(key) or self.places.get("") or str(self.path)
+
+    def decode(self, name: str, value: Any) -> Any:
+        """A parameter's value as the objective gets it, from the one that Optuna stores."""
+        return self.decoded.get(name, {}).get(value, value) if isinstance(value, str) else value
