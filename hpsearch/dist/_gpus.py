@@ -1,0 +1,114 @@
+"""Finds this process's GPUs, shares a host's among its ranks, and selects one. Imports no framework."""
+
+import contextlib
+import ctypes
+import functools
+import sys
+import uuid
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hpsearch.errors import UsageError
+
+_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+
+
+@dataclass(frozen=True)
+class Visible:
+    """The GPUs that CUDA shows this process, by UUID in CUDA's order."""
+
+    uuids: tuple[str, ...] = ()
+    problem: str | None = None  # why a driver that is installed shows none
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _error_name(status: int) -> str:
+    name = ctypes.c_char_p()
+    _driver().cuGetErrorName(status, ctypes.byref(name))
+    return name.value.decode() if name.value else f"error {status}"
+
+
+def _device(index: int) -> ctypes.c_int:
+    device = ctypes.c_int()
+    _driver().cuDeviceGet(ctypes.byref(device), index)
+    return device
+
+
+@functools.cache
+def visible() -> Visible:
+    """Asks the driver, which applies CUDA_VISIBLE_DEVICES and Slurm's cgroups. Makes no context."""
+    try:
+        driver = _driver()
+    except OSError:
+        return Visible()
+    count = ctypes.c_int()
+    if status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return Visible(problem=None if status == _NO_DEVICE else _error_name(status))
+    # The second version tells the MIG instances of one card apart.
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", None) or driver.cuDeviceGetUuid
+    uuids = []
+    for index in range(count.value):
+        raw = ctypes.create_string_buffer(16)
+        get_uuid(raw, _device(index))
+        uuids.append(f"GPU-{uuid.UUID(bytes=raw.raw)}")
+    return Visible(tuple(uuids))
+
+
+def choose(
+    hosts: Sequence[str], seen: Sequence[Sequence[str]], held: Sequence[str | None]
+) -> tuple[str | None, ...]:
+    """Each rank's GPU: the one it holds already, or the first of the least used that it sees."""
+    chosen = list(held)
+    load = Counter(zip(hosts, held, strict=True))
+    # Ranks with the fewest choices go first, so that no other takes their only GPU.
+    for rank in sorted(range(len(hosts)), key=lambda rank: len(seen[rank])):
+        if chosen[rank] is None and seen[rank]:
+            chosen[rank] = min(seen[rank], key=lambda gpu: load[hosts[rank], gpu])
+            load[hosts[rank], chosen[rank]] += 1
+    return tuple(chosen)
+
+
+def sharing(hosts: Sequence[str], gpus: Sequence[str | None]) -> str | None:
+    """One line on the hosts where ranks share a GPU, or None."""
+    crowded = []
+    for host in dict.fromkeys(hosts):
+        used = [gpu for name, gpu in zip(hosts, gpus, strict=True) if name == host and gpu]
+        if (count := len(set(used))) < len(used):
+            crowded.append(f"{len(used)} ranks share {count} GPU{'s' * (count > 1)} on {host}")
+    if not crowded:
+        return None
+    more = f", and so on {len(crowded) - 3} more hosts" if len(crowded) > 3 else ""
+    return f"{', '.join(crowded[:3])}{more}. They divide its memory and time; one rank a GPU is faster."
+
+
+def select(index: int) -> None:
+    """Makes a GPU this thread's default, for frameworks loaded now or later."""
+    # CUDA's runtime, and so every framework, takes its default from the thread's context. With none it
+    # takes device 0, which therefore needs no context yet, and costs a CPU-only objective no memory.
+    if index:
+        make_current(index)
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
+        torch.cuda.set_device(index)
+    if cupy := sys.modules.get("cupy"):
+        cupy.cuda.Device(index).use()
+    if tensorflow := sys.modules.get("tensorflow"):
+        # TensorFlow ignores the context, and takes all the memory of every GPU that it sees.
+        gpus = tensorflow.config.list_physical_devices("GPU")
+        if len(gpus) > 1 and tensorflow.config.get_visible_devices("GPU") == gpus:
+            with contextlib.suppress(RuntimeError):  # it has started, and its devices are fixed
+                tensorflow.config.set_visible_devices(gpus[index], "GPU")
+
+
+def make_current(index: int) -> None:
+    driver, context = _driver(), ctypes.c_void_p()
+    status = driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), _device(index))
+    if status := status or driver.cuCtxSetCurrent(context):
+        raise UsageError(
+            f"GPU {index} ({visible().uuids[index]}) cannot be used: {_error_name(status)}. See with "
+            "nvidia-smi what holds it, or leave it out of CUDA_VISIBLE_DEVICES."
+        )

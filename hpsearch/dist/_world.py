@@ -1,0 +1,111 @@
+"""Who the ranks are: their hosts, their GPUs and cores, and how they pack into groups."""
+
+import logging
+import socket
+from dataclasses import dataclass
+
+from hpsearch.collectives import launcher
+from hpsearch.collectives.library import MPI
+from hpsearch.dist import _gpus, _threads
+from hpsearch.dist._placement import pack, position, ranks_by_host
+
+log = logging.getLogger("hpsearch")
+
+
+@dataclass(frozen=True)
+class World:
+    comm: MPI.Intracomm
+    rank: int
+    size: int
+    hosts: tuple[str, ...]  # by rank
+    local_rank: int
+    local_size: int
+    cross_rank: int  # among the ranks that have this local rank, one a host
+    cross_size: int
+    gpu: int | None  # among the devices that this rank sees
+    gpus: tuple[str | None, ...]  # UUIDs, by rank
+    threads: int
+
+
+_whole: World | None = None
+_first: World | None = None
+
+
+def world(comm: MPI.Intracomm | None = None) -> World:
+    """Collective over `comm`. For COMM_WORLD, the default, only the first call is."""
+    global _whole, _first
+    if comm is not None and comm != MPI.COMM_WORLD:
+        made = _survey(comm)
+    else:
+        made = _whole = _whole or _survey(MPI.COMM_WORLD)
+    _first = _first or made
+    return made
+
+
+def pin(world: World) -> None:
+    """Gives this process its GPU and its threads. Call it again after importing TensorFlow."""
+    _threads.limit(world.threads)
+    if world.gpu is not None:
+        _gpus.select(world.gpu)
+
+
+def pack_groups(world: World, ranks_per_trial: int | None) -> list[tuple[int, ...]]:
+    """Groups of ranks, as few as possible of which span hosts. Each is sorted, and so is the list."""
+    return pack(world.hosts, world.size if ranks_per_trial is None else ranks_per_trial)
+
+
+def library_name() -> str:
+    vendor, version = MPI.get_vendor()
+    return f"{vendor} {'.'.join(map(str, version))}"
+
+
+def launch_problem(place: launcher.Place | None, size: int, library: str) -> str | None:
+    """What is wrong when a launcher's processes did not find each other."""
+    if place is None or place.size == 1 or size > 1:
+        return None
+    alone = f"started {place.size} processes, but each is alone in its own MPI world"
+    if place.launcher == "srun":
+        kind = "pmix" if library.startswith("Open MPI") else "pmi2"
+        return (
+            f"srun {alone}: it gave them no PMI that {library} can use. Use `srun --mpi={kind}` if "
+            f"`srun --mpi=list` has it. Or drop srun, and give hpsearch `-np {place.size}`."
+        )
+    owner = "Open MPI's" if place.launcher == "openmpi" else "MPICH's"
+    return (
+        f"{owner} launcher {alone}, because mpi4py loaded {library}. Use that library's own mpirun. Or drop "
+        f"mpirun, and give hpsearch `-np {place.size}`, which finds it. MPI4PY_LIBMPI picks another library."
+    )
+
+
+def _survey(comm: MPI.Intracomm) -> World:
+    place = launcher.place()
+    if place and (problem := launch_problem(place, MPI.COMM_WORLD.size, library_name())):
+        place.refuse(problem)
+
+    seen, cores = _gpus.visible().uuids, _threads.cores()
+    held = _first.gpus[_first.rank] if _first else None
+    # Ranks outside `comm` may be on this host too. They cannot be asked, but the launcher has counted them.
+    partial = place if comm.size < MPI.COMM_WORLD.size else None
+    if partial and seen and not held:
+        held = seen[partial.local_rank % len(seen)]
+    everyone = comm.allgather((socket.gethostname(), seen, held, cores))
+    hosts, all_seen, all_held, all_cores = zip(*everyone, strict=True)
+
+    gpus = _gpus.choose(hosts, all_seen, all_held)
+    if comm.rank == 0 and not _first and (shared := _gpus.sharing(hosts, gpus)):
+        log.warning(shared)
+    mine = gpus[comm.rank]
+    neighbours = [all_cores[rank] for rank in ranks_by_host(hosts)[hosts[comm.rank]]]
+    if partial:
+        neighbours += [cores] * (partial.local_size - len(neighbours))
+    threads = _first.threads if _first else _threads.share(cores, neighbours, _threads.quota())
+    return World(
+        comm,
+        comm.rank,
+        comm.size,
+        hosts,
+        *position(hosts, comm.rank),
+        gpu=None if mine is None else seen.index(mine),
+        gpus=gpus,
+        threads=_threads.users_setting() or threads,
+    )
