@@ -2,6 +2,7 @@
 
 import os
 
+from hpsearch.collectives.launcher import take_place
 from hpsearch.errors import UsageError
 
 # Without this, an allreduce on more ranks than cores takes 26 ms on Open MPI.
@@ -10,6 +11,7 @@ os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
 os.environ.setdefault("OMPI_MCA_osc", "^ucx")
 
 try:
+    take_place()
     from mpi4py import MPI
 except (ImportError, RuntimeError) as error:
     raise UsageError(
