@@ -1,5 +1,6 @@
 import pytest
 
+from tests.postgres import postgres, postgres_url  # noqa: F401
 from tests.ranks import MPICH, OPENMPI
 
 

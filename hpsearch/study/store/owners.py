@@ -1,0 +1,82 @@
+"""Which job runs a trial, and whether that job still lives."""
+
+import os
+import socket
+import time
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from optuna.trial import FrozenTrial
+
+from hpsearch.study.store.database import seconds_from_environment
+from hpsearch.study.store.schema import id_of
+
+OWNER = "hpsearch:owner"  # a trial's system attribute
+
+
+def _started(pid: int) -> int | None:
+    """When a living process started, in ticks since boot, which setting the clock does not change."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    return None if fields[0] in (b"Z", b"X") else int(fields[19])
+
+
+def this_process() -> dict[str, Any]:
+    process: dict[str, Any] = {"host": socket.gethostname(), "pid": os.getpid()}
+    try:
+        # A pid means the same process only on one boot of one kernel, in one container. The user is part
+        # of it because /proc may be mounted to hide other users' processes.
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        if os.readlink("/proc/self") == str(os.getpid()):
+            space = f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
+            process |= {"space": space, "started": _started(os.getpid())}
+    except OSError:
+        pass  # only its heartbeat will tell
+    return process
+
+
+def owner_of(trial: FrozenTrial) -> dict[str, Any] | None:
+    """None unless an hpsearch job claimed this very trial: a retry may carry a copy of the attribute."""
+    owner = trial.system_attrs.get(OWNER)
+    return owner if isinstance(owner, dict) and owner.get("trial") == id_of(trial) else None
+
+
+def is_alive(owner: Mapping[str, Any], me: Mapping[str, Any]) -> bool | None:
+    """None if the owner cannot be seen from here."""
+    if "space" not in me or (owner.get("space"), owner.get("host")) != (me["space"], me["host"]):
+        return None
+    return bool(_started(owner["pid"]) == owner["started"])
+
+
+class HeartbeatWatch:
+    """Decides when a heartbeat has lapsed.
+
+    Age alone is no proof: just after an outage every living job's heartbeat is old. So the watcher must
+    also see it stand still for a while in which the database took the watcher's own writes.
+    """
+
+    def __init__(self) -> None:
+        self.grace = seconds_from_environment("HPSEARCH_HEARTBEAT_GRACE", 60)
+        self.interval = min(self.grace / 6, 5.0)
+        self.confirmation = min(self.grace, 15.0)
+        self._seen: dict[int, tuple[datetime, float]] = {}
+
+    def judge(
+        self, beats: Mapping[int, tuple[datetime, float]], failed_at: float
+    ) -> tuple[set[int], set[int]]:
+        """The trials that have lapsed, and those that look so but are yet to be confirmed."""
+        now = time.monotonic()
+        lapsed, suspected = set(), set()
+        for trial_id, (beat, age) in beats.items():
+            last, since = self._seen.get(trial_id, (None, now))
+            if last != beat or since <= failed_at:
+                since = now
+            self._seen[trial_id] = beat, since
+            # The time watched counts too, in case the database's clock was set back.
+            if max(age, now - since) > self.grace:
+                (lapsed if now - since >= self.confirmation else suspected).add(trial_id)
+        return lapsed, suspected

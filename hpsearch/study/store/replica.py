@@ -1,0 +1,293 @@
+"""The database's copy in memory, the writes that it is ahead by, and what keeps the two in step."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import sqlalchemy as sa
+from optuna.distributions import check_distribution_compatibility
+from optuna.exceptions import UpdateFinishedTrialError
+from optuna.trial import FrozenTrial, TrialState
+
+from hpsearch.errors import StoreError
+from hpsearch.study.store import rows, schema, views
+from hpsearch.study.store.changes import Changes, parse_distribution
+from hpsearch.study.store.database import Database, Unavailable
+from hpsearch.study.store.memory import StudyMemory
+from hpsearch.study.store.schema import id_of
+
+logger = logging.getLogger("hpsearch")
+
+FLUSH_SECONDS = 0.25  # the longest that a write stays in memory only
+FRESH_SECONDS = 1.0  # the age beyond which a read first asks for other jobs' news
+_UNFINISHED = (TrialState.RUNNING, TrialState.WAITING)
+
+
+def already_finished(trial: FrozenTrial) -> UpdateFinishedTrialError:
+    return UpdateFinishedTrialError(f"Trial {trial.number} has already finished and cannot be updated.")
+
+
+class Replica:
+    """`lock` guards memory, and is never held while waiting for the database.
+
+    So reads and batched writes go on through an outage. Take `database.lock` first when both are needed.
+    """
+
+    def __init__(self, database: Database, heartbeat_interval: float) -> None:
+        self.database = database
+        self._heartbeat_interval = heartbeat_interval
+        self.reset()
+
+    def reset(self) -> None:
+        self.lock = threading.RLock()
+        self.studies: dict[int, StudyMemory] = {}
+        self.started: set[int] = set()  # running trials that began here, of which memory knows best
+        self.claimed: set[int] = set()  # those of them that get a heartbeat
+        # Lost trials. What is written to one waits for its failure, lest a job that loses the race to
+        # fail it leave a mark.
+        self.withheld: set[int] = set()
+        self._pending: dict[int, Changes] = {}
+        self._beaten_at = -math.inf
+        self._thread: threading.Thread | None = None
+        self._in_views: dict[int, set[str]] = {}  # the parameters that each study's views were built with
+        self._stale_views: set[int] = set()
+        self._views_failed_at = -math.inf
+
+    # Reading
+
+    def study(self, study_id: int) -> StudyMemory:
+        study = self.studies.get(study_id)
+        if study is None:
+            return self.database.run(lambda connection: self.pull(connection, study_id))
+        # A read never waits for another thread's transaction, nor for a database that is away.
+        due = time.monotonic() - max(study.refreshed_at, self.database.failed_at) > FRESH_SECONDS
+        if due and self.database.lock.acquire(blocking=False):
+            try:
+                if not self.database.busy:
+                    with suppress(StoreError), self.database.transaction(write=False) as connection:
+                        study = self.pull(connection, study_id)
+            finally:
+                self.database.lock.release()
+        return study
+
+    def study_of(self, trial_id: int) -> StudyMemory:
+        for study in list(self.studies.values()):
+            if trial_id in study.trials:
+                return study
+
+        def find(connection: sa.Connection) -> StudyMemory:
+            if head := rows.heads(connection, [trial_id]).get(trial_id):
+                return self.pull(connection, head.study_id)
+            raise KeyError(f"No trial has the id {trial_id}.")
+
+        return self.database.run(find)
+
+    def pull(self, connection: sa.Connection, study_id: int, *, lock: bool = False) -> StudyMemory:
+        """Reads what can have changed: attributes, new trials, and unfinished ones."""
+        try:
+            name = rows.study_name(connection, study_id, lock=lock)
+        except KeyError:
+            self.forget(study_id)
+            raise
+        with self.lock:
+            study = self.studies.get(study_id)
+            last = study.select()[-1] if study and study.trials else None
+            unfinished = [id_of(trial) for trial in study.select(_UNFINISHED)] if study else []
+        # A study's trials are committed in the order of their ids, by Optuna too: both hold its lock.
+        heads = rows.heads_from(connection, study_id, id_of(last) if last else 0)
+        if study and (study.name != name or (last and not (heads and _is_row_of(heads[0], last)))):
+            self.forget(study_id)  # it was deleted, and SQLite has given its id to another
+            return self.pull(connection, study_id)
+        study = study or StudyMemory(study_id, name, rows.directions(connection, study_id))
+        moved = [
+            head
+            for head in rows.heads_not_waiting(connection, unfinished)
+            if head.state != TrialState.RUNNING or head.trial_id not in self.started
+        ]
+        trials = rows.read_trials(connection, moved + heads[bool(last) :])
+        attr_rows = rows.study_attr_rows(connection, study_id)
+        with self.lock:
+            if attr_rows != study.attr_rows:
+                study.attrs, study.attr_rows = rows.parse_study_attrs(attr_rows), attr_rows
+            for trial in trials:
+                self.put(study, trial)
+            study.refreshed_at = time.monotonic()
+            self.studies[study_id] = study
+        return study
+
+    def put(self, study: StudyMemory, stored: FrozenTrial) -> None:
+        """Takes in a trial as the database has it."""
+        trial_id = id_of(stored)
+        with self.lock:
+            if stored.state.is_finished():
+                self._release(trial_id)
+            changes = self._pending.get(trial_id)
+            study.put(changes.applied_to(stored) if changes else stored)
+
+    def _release(self, trial_id: int) -> None:
+        self._pending.pop(trial_id, None)
+        for ids in (self.started, self.claimed, self.withheld):
+            ids.discard(trial_id)
+
+    def forget(self, study_id: int) -> None:
+        with self.lock:
+            if study := self.studies.pop(study_id, None):
+                for trial in study.select(_UNFINISHED):
+                    self._release(id_of(trial))
+            self._in_views.pop(study_id, None)
+            self._stale_views.discard(study_id)
+
+    # Writing
+
+    def check(self, study: StudyMemory, changes: Changes) -> None:
+        """Refuses now what the database would refuse later, together with the rest of its batch."""
+        for name, (value, text) in changes.params.items():
+            distribution = parse_distribution(text)
+            if (first := study.distributions.get(name, distribution)) is not distribution:
+                check_distribution_compatibility(first, distribution)
+            if math.isnan(value):
+                raise ValueError(f"The parameter {name!r} cannot be stored as NaN.")
+        for name in (*changes.params, *changes.user_attrs, *changes.system_attrs):
+            self.check_name(name)
+        for step in changes.steps:
+            if step.bit_length() > (bits := 63 if self.database.is_sqlite else 31):
+                raise ValueError(f"Step {step} is too large for this database, whose limit is {2**bits - 1}.")
+
+    def check_name(self, name: str) -> None:
+        str(name).encode()
+        if not self.database.is_sqlite and (len(str(name)) > schema.NAME_LENGTH or "\0" in str(name)):
+            raise ValueError(
+                f"Postgres cannot store the name {name!r:.60}: "
+                f"it takes up to {schema.NAME_LENGTH} characters, and no NUL."
+            )
+
+    def change(self, trial_id: int, changes: Changes) -> None:
+        """Applies a write to memory now, and to the database with the next batch."""
+        study = self.study_of(trial_id)
+        with self.lock:
+            trial = study.trials[trial_id]
+            if trial.state.is_finished():
+                raise already_finished(trial)
+            self.check(study, changes)
+            if not changes.params.keys().isdisjoint(trial.params):
+                return  # as in Optuna's storage, a parameter keeps its first value
+            study.put(changes.applied_to(trial))
+            self._pending.setdefault(trial_id, Changes()).update(changes)
+            self.keep_writing()
+
+    @contextmanager
+    def writing(self, trial_id: int | None = None) -> Iterator[tuple[sa.Connection, Any]]:
+        """One try at a transaction that starts with the waiting batch, and the heartbeats if due.
+
+        It also locks the row of `trial_id`, and gives its head.
+        """
+        with self.database.lock:
+            batch: dict[int, Changes] = {}
+            try:
+                with self.database.transaction(write=True) as connection:
+                    with self.lock:
+                        ids = self._pending.keys() - (self.withheld - {trial_id})
+                        batch = {i: self._pending.pop(i) for i in ids}
+                        beating = set(self.claimed) if self._heartbeat_is_due() else set()
+                    heads = rows.heads(connection, (ids | beating | {trial_id}) - {None}, lock=True)
+                    open_ids = {i for i, head in heads.items() if not head.state.is_finished()}
+                    rows.write_changes(connection, {i: batch[i] for i in sorted(ids & open_ids)})
+                    rows.write_heartbeats(connection, beating & open_ids)
+                    yield connection, None if trial_id is None else heads.get(trial_id)
+            except BaseException:
+                with self.lock:
+                    for i, changes in batch.items():
+                        changes.update(self._pending.get(i, Changes()))
+                        self._pending[i] = changes
+                raise
+            if beating:
+                self._beaten_at = time.monotonic()
+            for i in ids & open_ids:
+                self.wrote(heads[i].study_id, batch[i])
+
+    def flush(self) -> None:
+        with self.database.lock:
+            if self._is_ahead() or self._heartbeat_is_due():
+                with self.writing():
+                    pass
+            self.build_views()
+
+    def _is_ahead(self) -> bool:
+        with self.lock:
+            return not self._pending.keys() <= self.withheld
+
+    def _heartbeat_is_due(self) -> bool:
+        return bool(self.claimed) and time.monotonic() - self._beaten_at > self._heartbeat_interval
+
+    def keep_writing(self) -> None:
+        with self.lock:
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._write_on, name="hpsearch-store", daemon=True)
+                self._thread.start()
+
+    def stop_writing(self) -> None:
+        with self.lock:
+            self._thread = None
+            self.claimed.clear()
+
+    def _write_on(self) -> None:
+        """The background thread. It ends when idle, so that it keeps no unused storage alive."""
+        complained = False
+        while True:
+            time.sleep(min(FLUSH_SECONDS, self._heartbeat_interval))
+            with self.lock:
+                if self._thread is not threading.current_thread():
+                    return
+                if not self._is_ahead() and not self.claimed:
+                    self._thread = None
+                    return
+            try:
+                self.flush()
+                complained = False
+            except Unavailable as error:
+                self.database.announce(error)
+            except Exception as error:  # heartbeats must go on; the trial's end raises it again
+                if not complained:
+                    logger.warning("The progress of running trials is not being stored. %s", error)
+                complained = True
+
+    # Views
+
+    def wrote(self, study_id: int, changes: Changes) -> None:
+        known = self._in_views.get(study_id)
+        if known is None or not changes.params.keys() <= known:
+            self._in_views[study_id] = {*(known or ()), *changes.params}
+            self._stale_views.add(study_id)
+
+    def build_views(self, *, last_try: bool = False) -> None:
+        """In a transaction of their own, so that a failure costs no result."""
+        if not self._stale_views or (time.monotonic() - self._views_failed_at < 60 and not last_try):
+            return
+        with self.database.lock:
+            for study_id in sorted(self._stale_views):
+                if self.change_views(lambda connection: views.build_views(connection, study_id)):  # noqa: B023
+                    self._stale_views.discard(study_id)
+
+    def change_views(self, change: Callable[[sa.Connection], None]) -> bool:
+        try:
+            with self.database.transaction(write=True) as connection:
+                schema.lock_definitions(connection)
+                if not self.database.is_sqlite:
+                    connection.exec_driver_sql("SET LOCAL lock_timeout = '200ms'")
+                change(connection)
+        except Exception as error:
+            if self._views_failed_at == -math.inf:
+                logger.warning("The SQL views may be out of date; the trials are not affected. %s", error)
+            self._views_failed_at = time.monotonic()
+            return False
+        return True
+
+
+def _is_row_of(head: Any, trial: FrozenTrial) -> bool:
+    if (head.trial_id, head.number) != (id_of(trial), trial.number):
+        return False
+    return not trial.state.is_finished() or head.datetime_complete == rows.to_utc(trial.datetime_complete)

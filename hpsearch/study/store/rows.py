@@ -1,0 +1,273 @@
+"""The SQL: studies and trials to and from the rows that Optuna's own storage would have."""
+
+import json
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from functools import cache
+from typing import Any
+
+import sqlalchemy as sa
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy.dialects import postgresql, sqlite
+
+from hpsearch.study.store.changes import Changes, parse_distribution
+from hpsearch.study.store.schema import id_of, metadata
+
+_TABLES = metadata.tables
+_STUDIES, _DIRECTIONS, _TRIALS = _TABLES["studies"], _TABLES["study_directions"], _TABLES["trials"]
+_BEATS = _TABLES["trial_heartbeats"]
+_NOT_FINITE = {"INF_POS": math.inf, "INF_NEG": -math.inf, "NAN": math.nan}
+# The columns of each table that hangs on a trial or a study. The first two are unique together.
+_COLUMNS = {
+    "trial_params": ("trial_id", "param_name", "param_value", "distribution_json"),
+    "trial_values": ("trial_id", "objective", "value", "value_type"),
+    "trial_intermediate_values": ("trial_id", "step", "intermediate_value", "intermediate_value_type"),
+    "trial_user_attributes": ("trial_id", "key", "value_json"),
+    "trial_system_attributes": ("trial_id", "key", "value_json"),
+    "study_user_attributes": ("study_id", "key", "value_json"),
+    "study_system_attributes": ("study_id", "key", "value_json"),
+}
+
+# Statements are built once, because building one costs more than running it.
+_STUDY, _IDS = sa.bindparam("study", type_=sa.Integer), sa.bindparam("ids", type_=sa.Integer, expanding=True)
+_NAME = sa.select(_STUDIES.c.study_name).where(_STUDIES.c.study_id == _STUDY)
+_NAME_LOCKED = _NAME.with_for_update()
+_ATTRS = sa.union_all(
+    *(
+        sa.select(sa.literal_column(f"'{kind}'"), table.c.key, table.c.value_json).where(
+            table.c.study_id == _STUDY
+        )
+        for kind in ("user", "system")
+        for table in [_TABLES[f"study_{kind}_attributes"]]
+    )
+)
+_HEADS = sa.select(_TRIALS).order_by(_TRIALS.c.trial_id)
+_HEADS_FROM = _HEADS.where(_TRIALS.c.study_id == _STUDY, _TRIALS.c.trial_id >= sa.bindparam("first"))
+_HEADS_OF = _HEADS.where(_TRIALS.c.trial_id.in_(_IDS))
+_HEADS_LOCKED = _HEADS_OF.with_for_update()
+_MOVED = _HEADS_OF.where(_TRIALS.c.state != TrialState.WAITING)
+_INSERT = _TRIALS.insert()
+_UPDATE = _TRIALS.update().where(_TRIALS.c.trial_id == sa.bindparam("id"))
+
+
+def to_utc(local: datetime | None) -> datetime | None:
+    return local and local.astimezone(UTC).replace(tzinfo=None)
+
+
+def to_local(utc: datetime | None) -> datetime | None:
+    return utc and utc.replace(tzinfo=UTC).astimezone().replace(tzinfo=None)
+
+
+def _encode(value: float) -> tuple[float | None, str]:
+    if math.isfinite(value):
+        return value, "FINITE"
+    return None, "NAN" if math.isnan(value) else "INF_POS" if value > 0 else "INF_NEG"
+
+
+def _in_batches(connection: sa.Connection, query: sa.Select, ids: Collection[int]) -> Iterator[Any]:
+    ordered = sorted(ids)
+    for start in range(0, len(ordered), 900):  # older SQLite takes 999 parameters
+        yield from connection.execute(query, {"ids": ordered[start : start + 900]}).all()
+
+
+def _insert_into(dialect: str, table: sa.Table) -> Any:
+    return (sqlite if dialect == "sqlite" else postgresql).insert(table)
+
+
+@cache
+def _upsert_into(dialect: str, name: str) -> Any:
+    insert, columns = _insert_into(dialect, _TABLES[name]), _COLUMNS[name]
+    return insert.on_conflict_do_update(
+        index_elements=columns[:2], set_={column: insert.excluded[column] for column in columns[2:]}
+    )
+
+
+def _upsert(connection: sa.Connection, name: str, rows: Sequence[tuple[Any, ...]]) -> None:
+    if rows:
+        named = [dict(zip(_COLUMNS[name], row, strict=True)) for row in rows]
+        connection.execute(_upsert_into(connection.dialect.name, name), named)
+
+
+@cache
+def _select_from(name: str) -> sa.Select:
+    table = _TABLES[name]
+    columns = [table.c[column] for column in _COLUMNS[name]]
+    plain = (sa.type_coerce(c, sa.String) if isinstance(c.type, sa.Enum) else c for c in columns)
+    order = [table.c.param_id] if name == "trial_params" else columns[:2]
+    return sa.select(*plain).where(table.c.trial_id.in_(_IDS)).order_by(*order)
+
+
+def studies(connection: sa.Connection) -> list[Any]:
+    return list(connection.execute(sa.select(_STUDIES).order_by(_STUDIES.c.study_id)))
+
+
+def study_ids(connection: sa.Connection, name: str) -> list[int]:
+    return list(connection.scalars(sa.select(_STUDIES.c.study_id).where(_STUDIES.c.study_name == name)))
+
+
+def study_name(connection: sa.Connection, study_id: int, *, lock: bool = False) -> str:
+    name = connection.scalar(_NAME_LOCKED if lock else _NAME, {"study": study_id})
+    if name is None:
+        raise KeyError(f"No study has the id {study_id}.")
+    return str(name)
+
+
+def directions(connection: sa.Connection, study_id: int) -> list[StudyDirection]:
+    query = sa.select(_DIRECTIONS.c.direction).where(_DIRECTIONS.c.study_id == study_id)
+    return list(connection.scalars(query.order_by(_DIRECTIONS.c.objective)))
+
+
+def study_attr_rows(connection: sa.Connection, study_id: int) -> list[Any]:
+    return list(connection.execute(_ATTRS, {"study": study_id}))
+
+
+def parse_study_attrs(rows: list[Any]) -> dict[str, dict[str, Any]]:
+    attrs: dict[str, dict[str, Any]] = {"user": {}, "system": {}}
+    for kind, key, text in rows:
+        attrs[kind][key] = json.loads(text)
+    return attrs
+
+
+def write_study_attr(connection: sa.Connection, study_id: int, kind: str, key: str, text: str) -> None:
+    _upsert(connection, f"study_{kind}_attributes", [(study_id, key, text)])
+
+
+def insert_study(connection: sa.Connection, name: str, goals: Sequence[StudyDirection]) -> int | None:
+    """The new study's id, or None if the name is taken."""
+    insert = _insert_into(connection.dialect.name, _STUDIES).values(study_name=name)
+    if not connection.execute(
+        insert.on_conflict_do_nothing().execution_options(preserve_rowcount=True)
+    ).rowcount:
+        return None
+    (study_id,) = study_ids(connection, name)
+    for objective, direction in enumerate(goals):
+        row = {"study_id": study_id, "objective": objective, "direction": direction}
+        connection.execute(_DIRECTIONS.insert(), row)
+    return study_id
+
+
+def delete_study(connection: sa.Connection, study_id: int) -> None:
+    trials = sa.select(_TRIALS.c.trial_id).where(_TRIALS.c.study_id == study_id)
+    for table in reversed(metadata.sorted_tables):
+        if "study_id" in table.c:
+            connection.execute(table.delete().where(table.c.study_id == study_id))
+        elif "trial_id" in table.c:
+            connection.execute(table.delete().where(table.c.trial_id.in_(trials)))
+
+
+def heads(connection: sa.Connection, ids: Collection[int], *, lock: bool = False) -> dict[int, Any]:
+    """The trials' own rows: study, number, state and times."""
+    return {row.trial_id: row for row in _in_batches(connection, _HEADS_LOCKED if lock else _HEADS_OF, ids)}
+
+
+def heads_not_waiting(connection: sa.Connection, ids: Collection[int]) -> list[Any]:
+    return list(_in_batches(connection, _MOVED, ids))
+
+
+def heads_from(connection: sa.Connection, study_id: int, first_id: int) -> list[Any]:
+    return list(connection.execute(_HEADS_FROM, {"study": study_id, "first": first_id}).all())
+
+
+def read_trials(connection: sa.Connection, rows: Sequence[Any]) -> list[FrozenTrial]:
+    """Fills in heads that were read before, so that a trial which they show as finished is whole."""
+    if not rows:
+        return []
+    parts: dict[int, Any] = {row.trial_id: ({}, {}, {}, {}, {}, []) for row in rows}
+    names: dict[str, str] = {}  # one string for each name, and not one for each row
+
+    def children(name: str) -> Iterator[Any]:
+        return _in_batches(connection, _select_from(name), parts)
+
+    for trial_id, name, value, text in children("trial_params"):
+        part, name = parts[trial_id], names.setdefault(name, name)
+        part[1][name] = distribution = parse_distribution(text)
+        part[0][name] = distribution.to_external_repr(value)
+    for at, table in ((2, "trial_user_attributes"), (3, "trial_system_attributes")):
+        for trial_id, key, text in children(table):
+            parts[trial_id][at][names.setdefault(key, key)] = json.loads(text)
+    for trial_id, step, value, kind in children("trial_intermediate_values"):
+        parts[trial_id][4][step] = _NOT_FINITE.get(kind, value)
+    for trial_id, _, value, kind in children("trial_values"):
+        parts[trial_id][5].append(_NOT_FINITE.get(kind, value))
+    return [
+        FrozenTrial(
+            trial_id=row.trial_id,
+            number=row.number,
+            state=row.state,
+            value=None,
+            values=values if values and row.state.is_finished() else None,
+            datetime_start=to_local(row.datetime_start),
+            datetime_complete=to_local(row.datetime_complete),
+            params=params,
+            distributions=distributions,
+            user_attrs=user_attrs,
+            system_attrs=system_attrs,
+            intermediate_values=steps,
+        )
+        for row in rows
+        for params, distributions, user_attrs, system_attrs, steps, values in [parts[row.trial_id]]
+    ]
+
+
+def _state(trial: FrozenTrial) -> dict[str, Any]:
+    return {
+        "state": trial.state,
+        "datetime_start": to_utc(trial.datetime_start),
+        "datetime_complete": to_utc(trial.datetime_complete),
+    }
+
+
+def _write_values(connection: sa.Connection, trial_id: int, values: Sequence[float] | None) -> None:
+    _upsert(connection, "trial_values", [(trial_id, i, *_encode(v)) for i, v in enumerate(values or ())])
+
+
+def insert_trial(connection: sa.Connection, study_id: int, number: int, trial: FrozenTrial) -> int:
+    """Stores a new trial's state, times and values, and returns its id."""
+    result: Any = connection.execute(_INSERT, {"study_id": study_id, "number": number, **_state(trial)})
+    trial_id: int = result.inserted_primary_key[0]
+    _write_values(connection, trial_id, trial.values)
+    return trial_id
+
+
+def update_trial(connection: sa.Connection, trial: FrozenTrial) -> None:
+    """Stores the state, times and values of a trial whose row the caller has locked."""
+    connection.execute(_UPDATE, {"id": id_of(trial), **_state(trial)})
+    _write_values(connection, id_of(trial), trial.values)
+
+
+def write_changes(connection: sa.Connection, batch: Mapping[int, Changes]) -> None:
+    items = batch.items()
+    tables: dict[str, list[tuple[Any, ...]]] = {
+        "trial_params": [(i, name, *param) for i, c in items for name, param in c.params.items()],
+        "trial_intermediate_values": [(i, n, *_encode(v)) for i, c in items for n, v in c.steps.items()],
+        "trial_user_attributes": [(i, *attr) for i, c in items for attr in c.user_attrs.items()],
+        "trial_system_attributes": [(i, *attr) for i, c in items for attr in c.system_attrs.items()],
+    }
+    for name, rows in tables.items():
+        _upsert(connection, name, rows)
+
+
+@cache
+def _beat(dialect: str) -> Any:
+    insert = _insert_into(dialect, _BEATS).values(heartbeat=_now(dialect))
+    return insert.on_conflict_do_update(index_elements=["trial_id"], set_={"heartbeat": _now(dialect)})
+
+
+def _now(dialect: str) -> Any:
+    # The clocks that Optuna's heartbeats use, but finer than SQLite's whole seconds.
+    now = "strftime('%Y-%m-%d %H:%M:%f000', 'now')" if dialect == "sqlite" else "clock_timestamp()::timestamp"
+    return sa.literal_column(now, sa.DateTime)
+
+
+def write_heartbeats(connection: sa.Connection, ids: Collection[int]) -> None:
+    if ids:
+        connection.execute(_beat(connection.dialect.name), [{"trial_id": i} for i in sorted(ids)])
+
+
+def read_heartbeats(connection: sa.Connection, ids: Collection[int]) -> dict[int, tuple[datetime, float]]:
+    """Each trial's last heartbeat, and its age in seconds by the database's clock."""
+    query = sa.select(_BEATS.c.trial_id, _BEATS.c.heartbeat, _now(connection.dialect.name))
+    found = _in_batches(connection, query.where(_BEATS.c.trial_id.in_(_IDS)), ids)
+    return {trial_id: (beat, (now - beat).total_seconds()) for trial_id, beat, now in found}

@@ -1,0 +1,69 @@
+"""Optuna's tables. This is the store's one use of Optuna's internals, tied to a checked version."""
+
+from pathlib import Path
+
+import optuna
+import sqlalchemy as sa
+from optuna.storages._base import DEFAULT_STUDY_NAME_PREFIX
+from optuna.storages._rdb import models
+from optuna.study._frozen import FrozenStudy
+from optuna.trial import FrozenTrial
+
+__all__ = ["DEFAULT_STUDY_NAME_PREFIX", "FrozenStudy"]
+
+# Raise these only after tests/study/store passes against the new schema.
+VERSION = 12
+REVISION = "v3.2.0.a"
+MIGRATIONS = 10
+
+NAME_LENGTH = 512
+metadata: sa.MetaData = models.BaseModel.metadata
+_revisions = sa.Table(
+    "alembic_version",
+    sa.MetaData(),
+    sa.Column("version_num", sa.String(32), nullable=False),
+    sa.PrimaryKeyConstraint("version_num", name="alembic_version_pkc"),
+)
+
+
+def id_of(trial: FrozenTrial) -> int:
+    return trial._trial_id
+
+
+def is_checked() -> bool:
+    """Whether the installed Optuna has the schema that this store was checked against."""
+    # Counting files takes no time, where asking Alembic for its head imports every migration.
+    migrations = list(Path(models.__file__).with_name("alembic").glob("versions/v*.py"))
+    return models.SCHEMA_VERSION == VERSION and len(migrations) == MIGRATIONS
+
+
+def stored_revision(connection: sa.Connection) -> str | None:
+    """The database's schema revision, or None if it is yet to be set up."""
+    names = sa.inspect(connection).get_table_names()
+    if _revisions.name in names and (revision := connection.scalar(sa.select(_revisions))):
+        return str(revision)
+    if "version_info" in names:
+        version = connection.scalar(sa.select(metadata.tables["version_info"].c.schema_version))
+        if version not in (None, VERSION):
+            return f"number {version}"
+    return None
+
+
+def create(connection: sa.Connection) -> str:
+    """Sets up what is missing, as Optuna would, and returns the revision."""
+    lock_definitions(connection)
+    if revision := stored_revision(connection):
+        return revision
+    metadata.create_all(connection)
+    _revisions.create(connection, checkfirst=True)
+    info = metadata.tables["version_info"]
+    if connection.scalar(sa.select(info)) is None:
+        connection.execute(info.insert(), {"schema_version": VERSION, "library_version": optuna.__version__})
+    connection.execute(_revisions.insert(), {"version_num": REVISION})
+    return REVISION
+
+
+def lock_definitions(connection: sa.Connection) -> None:
+    """Lets one job at a time define tables or views. On SQLite, any write does that."""
+    if connection.dialect.name == "postgresql":
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(int.from_bytes(b"hpsearch"))))

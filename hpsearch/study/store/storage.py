@@ -1,0 +1,316 @@
+"""`hpsearch.Storage`: Optuna's storage interface, and the few calls that jobs need to share a study."""
+
+import atexit
+import copy
+import json
+import logging
+import os
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Container, Sequence
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from optuna.distributions import BaseDistribution, distribution_to_json
+from optuna.exceptions import DuplicatedStudyError, StorageInternalError
+from optuna.storages import BaseStorage, RDBStorage
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+
+from hpsearch.errors import StoreError, UsageError
+from hpsearch.study.store import rows, schema, views
+from hpsearch.study.store.changes import Changes
+from hpsearch.study.store.database import Conflict, Database, describe, parse
+from hpsearch.study.store.lifecycle import Lifecycle
+from hpsearch.study.store.owners import HeartbeatWatch
+from hpsearch.study.store.replica import Replica
+from hpsearch.study.store.spool import Spool
+from hpsearch.study.store.urls import normalize, redact
+
+logger = logging.getLogger("hpsearch")
+_open: "weakref.WeakSet[Storage]" = weakref.WeakSet()
+
+
+class Storage(BaseStorage):
+    """An Optuna storage on SQLite or Postgres that reads from memory and writes in batches.
+
+    A trial's creation and its end are committed before the call returns; its parameters, reports and
+    attributes follow within a second. Results that the database cannot take are kept in `spool`.
+
+    For another kind of database, or an Optuna whose schema has not been checked, the call gives
+    `optuna.storages.RDBStorage` instead.
+    """
+
+    def __new__(cls, url: str, spool: Path | None = None) -> Any:
+        if parse(url).get_backend_name() in ("sqlite", "postgresql") and schema.is_checked():
+            return super().__new__(cls)
+        return _optunas_own(url)
+
+    def __init__(self, url: str, spool: Path | None = None) -> None:
+        self._arguments = url, spool
+        watch = HeartbeatWatch()
+        self._database = Database(url)
+        try:
+            self._set_up()
+        except BaseException:
+            self._database.disconnect()
+            raise
+        self._replica = Replica(self._database, watch.interval)
+        self._lifecycle = Lifecycle(self._replica, Spool(spool), watch)
+        _open.add(self)
+
+    def _set_up(self) -> None:
+        database, revision, tries = self._database, None, 0
+        while revision is None:
+            try:
+                revision = database.run(schema.stored_revision) or database.run(schema.create, write=True)
+            except StoreError as error:
+                # An Optuna worker may be creating the same tables, and takes no lock for it.
+                if not isinstance(error, Conflict) or (tries := tries + 1) == 5:
+                    raise UsageError(str(error)) from None
+                time.sleep(0.2)
+        if revision != schema.REVISION:
+            raise UsageError(
+                f"The database {database.name} has Optuna's schema {revision}, and the installed Optuna "
+                f"has {schema.REVISION}. If the database is older, run `optuna storage upgrade` on it. "
+                "If it is newer, upgrade Optuna."
+            )
+
+    def __repr__(self) -> str:
+        return f"Storage({self._database.name!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.flush()
+        return Storage, self._arguments
+
+    # For jobs
+
+    def claim_trial(self, study_id: int, choose: Callable[[], FrozenTrial | int | None]) -> int | None:
+        """Starts a trial as this job's own, in one transaction under the study's lock.
+
+        `choose` sees the study as it is at that moment, must not write, and may be called more than once.
+        It returns a template to insert as RUNNING, the id of a WAITING trial, or None to claim nothing.
+        """
+        return self._lifecycle.add(study_id, choose, claim=True)
+
+    def lost_trials(self, study_id: int) -> list[FrozenTrial]:
+        """The RUNNING trials of hpsearch jobs that are dead.
+
+        If another host's heartbeat looks lapsed while this job runs no trial, the call takes up to 15 s
+        to make sure. Otherwise it returns at once, and a later call has the answer.
+        """
+        return self._lifecycle.lost(study_id)
+
+    def refresh(self, study_id: int) -> None:
+        """Picks up other jobs' trials and the study's attributes now."""
+        self._database.run(lambda connection: self._replica.pull(connection, study_id))
+
+    def flush(self) -> None:
+        """Commits every write so far."""
+        self._database.persist(self._replica.flush)
+
+    def close(self) -> None:
+        """Flushes, ends heartbeats and disconnects. A later call reconnects.
+
+        If the database is away, this and every other thread's wait for it end within seconds.
+        """
+        self._database.hurry(2.0)
+        try:
+            self.flush()
+            self._replica.build_views(last_try=True)
+        except StoreError as error:
+            logger.warning("The latest progress of unfinished trials was not stored. %s", error)
+        finally:
+            self._replica.stop_writing()
+            self._database.disconnect()
+
+    # Studies
+
+    def create_new_study(self, directions: Sequence[StudyDirection], study_name: str | None = None) -> int:
+        name = f"{schema.DEFAULT_STUDY_NAME_PREFIX}{uuid.uuid4()}" if study_name is None else study_name
+        self._replica.check_name(name)
+        sent: int | None = None  # by a try whose commit may have got through
+
+        def insert(connection: sa.Connection) -> int:
+            nonlocal sent
+            if sent is None or rows.study_ids(connection, name) != [sent]:
+                sent = rows.insert_study(connection, name, directions)
+            if sent is None:
+                raise DuplicatedStudyError(f"A study named {name!r} already exists.")
+            self._replica.forget(sent)  # SQLite reuses the id of a deleted study
+            return sent
+
+        return self._database.run(insert, write=True)
+
+    def delete_study(self, study_id: int) -> None:
+        name = self._database.run(lambda connection: rows.study_name(connection, study_id))
+        with self._database.lock:
+            self._database.run(lambda connection: rows.delete_study(connection, study_id), write=True)
+            self._replica.forget(study_id)
+            self._replica.change_views(lambda connection: views.drop_study_view(connection, name))
+
+    def get_study_id_from_name(self, study_name: str) -> int:
+        found = self._database.run(lambda connection: rows.study_ids(connection, study_name))
+        if not found:
+            raise KeyError(f"No study is named {study_name!r}.")
+        try:
+            self._lifecycle.store_spooled(found[0], study_name)
+        except StoreError as error:  # someone who may only read can still do so
+            logger.warning("A result that an earlier run kept in a file is still not stored. %s", error)
+        if found[0] in self._replica.studies:
+            self.refresh(found[0])
+        return found[0]
+
+    def get_study_name_from_id(self, study_id: int) -> str:
+        return self._replica.study(study_id).name
+
+    def get_study_directions(self, study_id: int) -> list[StudyDirection]:
+        return list(self._replica.study(study_id).directions)
+
+    def get_study_user_attrs(self, study_id: int) -> dict[str, Any]:
+        return copy.deepcopy(self._replica.study(study_id).attrs["user"])
+
+    def get_study_system_attrs(self, study_id: int) -> dict[str, Any]:
+        return dict(self._replica.study(study_id).attrs["system"])
+
+    def set_study_user_attr(self, study_id: int, key: str, value: Any) -> None:
+        self._set_study_attr(study_id, "user", key, json.dumps(value))
+
+    def set_study_system_attr(self, study_id: int, key: str, value: Any) -> None:
+        self._set_study_attr(study_id, "system", key, json.dumps(value))
+
+    def _set_study_attr(self, study_id: int, kind: str, key: str, text: str) -> None:
+        self._replica.check_name(key)
+
+        def attempt() -> None:
+            with self._database.lock:
+                with self._database.transaction(write=True) as connection:
+                    rows.study_name(connection, study_id)
+                    rows.write_study_attr(connection, study_id, kind, key, text)
+                if study := self._replica.studies.get(study_id):
+                    study.attrs = study.attrs | {kind: study.attrs[kind] | {key: json.loads(text)}}
+                    study.attr_rows = []
+
+        self._database.persist(attempt)
+
+    def get_all_studies(self) -> list[schema.FrozenStudy]:
+        def read(connection: sa.Connection) -> list[schema.FrozenStudy]:
+            return [
+                schema.FrozenStudy(
+                    study_id=study_id,
+                    study_name=name,
+                    direction=None,
+                    directions=rows.directions(connection, study_id),
+                    user_attrs=attrs["user"],
+                    system_attrs=attrs["system"],
+                )
+                for study_id, name in rows.studies(connection)
+                for attrs in [rows.parse_study_attrs(rows.study_attr_rows(connection, study_id))]
+            ]
+
+        return self._database.run(read)
+
+    # Writing trials
+
+    def create_new_trial(self, study_id: int, template_trial: FrozenTrial | None = None) -> int:
+        trial_id = self._lifecycle.add(study_id, lambda: template_trial, claim=False)
+        assert trial_id is not None
+        return trial_id
+
+    def set_trial_state_values(
+        self, trial_id: int, state: TrialState, values: Sequence[float] | None = None
+    ) -> bool:
+        return self._lifecycle.move(trial_id, state, values)
+
+    def set_trial_param(
+        self, trial_id: int, param_name: str, param_value_internal: float, distribution: BaseDistribution
+    ) -> None:
+        param = float(param_value_internal), distribution_to_json(distribution)
+        self._replica.change(trial_id, Changes(params={param_name: param}))
+
+    def set_trial_intermediate_value(self, trial_id: int, step: int, intermediate_value: float) -> None:
+        self._replica.change(trial_id, Changes(steps={int(step): float(intermediate_value)}))
+
+    def set_trial_user_attr(self, trial_id: int, key: str, value: Any) -> None:
+        self._replica.change(trial_id, Changes(user_attrs={str(key): json.dumps(value)}))
+
+    def set_trial_system_attr(self, trial_id: int, key: str, value: Any) -> None:
+        self._replica.change(trial_id, Changes(system_attrs={str(key): json.dumps(value)}))
+
+    # Reading trials
+
+    def get_trial(self, trial_id: int) -> FrozenTrial:
+        study = self._replica.study_of(trial_id)
+        if trial_id not in self._replica.started and not study.trials[trial_id].state.is_finished():
+            study = self._replica.study(study.id)
+        # `optuna.Trial` writes to the dictionaries of the trial that it is given.
+        trial = copy.copy(study.trials[trial_id])
+        trial.params, trial.distributions = dict(trial.params), dict(trial.distributions)
+        trial.user_attrs, trial.system_attrs = dict(trial.user_attrs), dict(trial.system_attrs)
+        trial.intermediate_values = dict(trial.intermediate_values)
+        return trial
+
+    def get_all_trials(
+        self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None
+    ) -> list[FrozenTrial]:
+        study = self._replica.study(study_id)
+        with self._replica.lock:
+            trials = study.select(states).copy()
+        return copy.deepcopy(trials) if deepcopy else trials
+
+    def get_n_trials(self, study_id: int, state: tuple[TrialState, ...] | TrialState | None = None) -> int:
+        study = self._replica.study(study_id)
+        with self._replica.lock:
+            return len(study.select((state,) if isinstance(state, TrialState) else state))
+
+    def get_trial_id_from_study_id_trial_number(self, study_id: int, trial_number: int) -> int:
+        if trial_number >= self.get_n_trials(study_id):
+            self.refresh(study_id)
+        trials = self._replica.study(study_id).select()
+        if not 0 <= trial_number < len(trials):
+            raise KeyError(f"The study with the id {study_id} has no trial {trial_number}.")
+        return schema.id_of(trials[trial_number])
+
+    def get_best_trial(self, study_id: int) -> FrozenTrial:
+        study = self._replica.study(study_id)
+        if len(study.directions) > 1:
+            raise RuntimeError("A study with several objectives has no single best trial.")
+        if study.best is None:
+            raise ValueError("No trials are completed yet.")
+        return study.best
+
+
+def open_storage(url: str, spool: Path | None = None) -> BaseStorage:
+    """A `Storage` where it is known to be right, and otherwise Optuna's own."""
+    return Storage(url, spool)
+
+
+def _optunas_own(url: str) -> RDBStorage:
+    try:
+        storage = RDBStorage(normalize(url), engine_kwargs={"pool_pre_ping": True})
+    except (sa.exc.SQLAlchemyError, StorageInternalError, ImportError, RuntimeError) as error:
+        cause = describe(error.__cause__ or error, parse(url))
+        raise UsageError(f"Cannot open the database {redact(url)}: {cause}") from None
+    logger.warning(
+        "Using Optuna's own storage for %s, as hpsearch has not been checked with this kind of database or "
+        "this version of Optuna's schema. It is slower, and does not recover a killed job's trials.",
+        redact(url),
+    )
+    return storage
+
+
+@atexit.register
+def _close_all() -> None:
+    for storage in list(_open):
+        storage.close()
+
+
+def _after_fork() -> None:
+    for storage in _open:
+        storage._database.leave_to_parent()
+        storage._replica.reset()
+
+
+os.register_at_fork(after_in_child=_after_fork)
