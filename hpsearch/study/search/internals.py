@@ -1,7 +1,7 @@
 """Every use that the search makes of Optuna's private API, checked against Optuna 5.1."""
 
 import copy
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -126,20 +126,25 @@ class SamplerView:
         self._number = 0
 
     def draw(
-        self, trial_id: int, space: Mapping[str, BaseDistribution], accept: Callable[[dict[str, Any]], bool]
+        self,
+        trial_id: int,
+        space: Mapping[str, BaseDistribution],
+        samplers: Iterable[BaseSampler],
+        taken: Container[dict[str, Any]],
     ) -> tuple[optuna.Trial, dict[str, Any]]:
-        """Opens a running trial. Samples `space` until `accept` agrees, and stores only that sample."""
+        """Opens a running trial. Samples `space` until a sample is not `taken`, and stores the last one."""
         draft = self._storage.draft = []
         try:
-            while True:
+            for sampler in samplers:
                 draft.clear()
-                self._follow_study()
+                self._use(sampler)
                 trial = optuna.Trial(self._view, trial_id)
                 params = {name: self.suggest(trial, name, space[name]) for name in space}
-                if accept(params):
+                if params not in taken:
                     break
         finally:
             self._storage.draft = None
+            self._use(self._study.sampler)
         for arguments in draft:
             self._storage.set_trial_param(*arguments)
         return trial, params
@@ -151,12 +156,12 @@ class SamplerView:
         return distribution.to_external_repr(distribution.to_internal_repr(value))
 
     def after_trial(self, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None) -> None:
-        self._follow_study()
+        self._use(self._study.sampler)
         self._view.sampler.after_trial(optuna.pruners._filter_study(self._view, trial), trial, state, values)
 
-    def _follow_study(self) -> None:
-        # A callback may give the study another sampler or pruner.
-        self._view.sampler, self._view.pruner = self._adapted(self._study.sampler), self._study.pruner
+    def _use(self, sampler: BaseSampler) -> None:
+        # Read anew each time, since a callback may give the study another sampler or pruner.
+        self._view.sampler, self._view.pruner = self._adapted(sampler), self._study.pruner
         self._view._thread_local.cached_all_trials = None
         self._study._thread_local.cached_all_trials = None
 

@@ -128,7 +128,7 @@ class Plan:
         )
 
     def next(self) -> FrozenTrial | int | None:
-        """A template to insert, a waiting trial's id, or nothing. The answer holds until the study changes."""
+        """A template to insert, a waiting trial's id, or nothing. Asking takes nothing."""
         if self._ledger.due:
             return _retry_of(self._ledger.due[min(self._ledger.due)])
         if self._ledger.waiting:

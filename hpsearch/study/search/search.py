@@ -3,7 +3,6 @@
 import copy
 import logging
 import math
-import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,18 +14,13 @@ from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
 from hpsearch.study.records import ERROR, FAILURE, PLACEMENT, STOP, Assignment, Failure, Outcome
-from hpsearch.study.search import internals, seeds
+from hpsearch.study.search import internals, repeats
 from hpsearch.study.search.internals import FIXED, id_of
 from hpsearch.study.search.ledger import RETRY, Ledger, crashes, first_number
 from hpsearch.study.search.plan import Plan
 from hpsearch.study.search.worst import WorstTrials
 
 logger = logging.getLogger("hpsearch")
-
-# A sample that a running trial already has is drawn again, within these limits: a small space, or a
-# sampler that insists, may have nothing else to offer.
-MAX_DRAWS = 100
-MAX_REDRAW_SECONDS = 0.1
 
 LOST = Failure("crash", "the job that ran this trial was killed or lost")
 
@@ -217,7 +211,7 @@ class Search:
         trial_id = id_of(claimed)
         # A study that one run has to itself draws what stock Optuna draws from the same seed.
         if claimed.number != self._next_number:
-            seeds.branch(self._study.sampler, claimed.number)
+            repeats.branch(self._study.sampler, claimed.number)
         self._next_number = claimed.number + 1
         fixed = claimed.system_attrs.get(FIXED, {})
         if self._plan.grid and (cell := self._plan.grid.complete(fixed)).keys() != fixed.keys():
@@ -225,14 +219,8 @@ class Search:
 
         given = self._plan.grid or self._space.keys() <= fixed.keys() | claimed.params.keys()
         taken = [] if given else [trial.params for trial in self._ledger.running.values()]
-        draws, deadline = 0, time.monotonic() + MAX_REDRAW_SECONDS
-
-        def accept(params: dict[str, Any]) -> bool:
-            nonlocal draws
-            draws += 1
-            return params not in taken or draws == MAX_DRAWS or (draws > 2 and time.monotonic() > deadline)
-
-        trial, params = self._sampler.draw(trial_id, self._space, accept)
+        draws = repeats.draws(self._study.sampler, claimed.number)
+        trial, params = self._sampler.draw(trial_id, self._space, draws, taken)
         self._open[trial_id] = _OpenTrial(trial, dict(self._space))
         return Assignment(
             trial_id=trial_id,

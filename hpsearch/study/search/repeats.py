@@ -1,14 +1,39 @@
-"""Keeps a seeded sampler from repeating what another run or job has drawn from the same seed."""
+"""Keeps a sampler from repeating the parameters of another run, job or running trial."""
 
 import random
 from collections.abc import Iterator
 
 import numpy as np
+from optuna import samplers
 from optuna.samplers import BaseSampler
 
 from hpsearch.study.search.internals import generator_in
 
 Generator = np.random.RandomState | np.random.Generator | random.Random
+
+# These may give any point of the space, so a random one can stand in. Others may have rules of their own.
+UNRESTRICTED = (
+    samplers.TPESampler,
+    samplers.RandomSampler,
+    samplers.QMCSampler,
+    samplers.CmaEsSampler,
+    samplers.GPSampler,
+    samplers.NSGAIISampler,
+    samplers.NSGAIIISampler,
+)
+
+
+def draws(sampler: BaseSampler, number: int) -> Iterator[BaseSampler]:
+    """Who draws a trial's parameters, for as long as they come out the same as a running trial's.
+
+    It ends, because a small space may have nothing else, and the sampler then has the last word.
+    """
+    if type(sampler) in UNRESTRICTED:
+        yield from [sampler] * 2
+        yield from [samplers.RandomSampler(seed=number)] * 60
+        yield sampler
+    else:
+        yield from [sampler] * 10
 
 
 def branch(sampler: BaseSampler, number: int) -> None:
