@@ -21,7 +21,7 @@ _OF_A_RANK = (
         "PMI_",
         "PMIX_",
     ),
-    *("MPI_LOCAL", "HYDI_", "SLURM_STEP", "HPSEARCH_STATUS_FILE", _TAKEN),
+    *("MPI_LOCAL", "HYDI_", "PRTE_LAUNCHED", "SLURM_STEP", "HPSEARCH_STATUS_FILE", _TAKEN),
 )
 
 
@@ -45,6 +45,9 @@ class Place:
         raise SystemExit(2)
 
 
+_unusable: Place | None = None
+
+
 def place(environ: Mapping[str, str] = os.environ) -> Place | None:
     """None for a process that no launcher started, such as one in an sbatch script or an srun shell."""
 
@@ -63,7 +66,7 @@ def place(environ: Mapping[str, str] = os.environ) -> Place | None:
         return Place("srun", number("SLURM_PROCID"), size, number("SLURM_LOCALID"), local_size)
     if "PMI_SIZE" in environ:
         return Place("hydra", number("PMI_RANK"), number("PMI_SIZE"), number("PMI_RANK"), number("PMI_SIZE"))
-    return None
+    return _unusable
 
 
 def forget_place(environ: MutableMapping[str, str]) -> None:
@@ -80,12 +83,14 @@ def leave_parents_place() -> None:
 
 def take_place() -> None:
     """Prepares the environment for MPI's start. Call it once, before MPI loads."""
+    global _unusable
     if "mpi4py.MPI" not in sys.modules:
         leave_parents_place()
-        if "OMPI_COMM_WORLD_SIZE" in os.environ and _will_load_mpich():
-            # MPICH aborts on Open MPI's PMIx. Without it, it starts alone, and `world` says what is wrong.
-            for name in [name for name in os.environ if name.startswith("PMIX_")]:
-                del os.environ[name]
+        if (told := place()) and _is_foreign(told):
+            # MPI would abort, or warn in every process. Now it starts alone, and `world` says why, once.
+            forget_place(os.environ)
+            _unusable = told
+            return
     if place():
         os.environ[_TAKEN] = _identity()
 
@@ -94,8 +99,12 @@ def _identity() -> str:
     return ",".join(os.environ.get(name, "") for name in _IDENTITY)
 
 
-def _will_load_mpich() -> bool:
+def _is_foreign(told: Place) -> bool:
+    """Whether the launcher is sure not to work with the library that mpi4py is about to load."""
     # The public way to ask, `MPI.get_vendor`, comes after the import that starts MPI.
     from mpi4py import _mpiabi  # type: ignore[attr-defined]
 
-    return bool(_mpiabi._get_mpiabi_suffix("mpi4py.MPI") == ".mpich")
+    abi = _mpiabi._get_mpiabi_suffix("mpi4py.MPI")  # None if mpi4py was built from source
+    if told.launcher == "openmpi":
+        return bool(abi == ".mpich")
+    return told.launcher == "hydra" and "MPI_LOCALNRANKS" in os.environ and abi == ".openmpi"

@@ -7,8 +7,6 @@ import contextlib
 import ctypes
 import logging
 import os
-import re
-import selectors
 import shutil
 import signal
 import subprocess
@@ -22,7 +20,8 @@ import psutil
 
 from hpsearch.collectives import launcher
 from hpsearch.dist._launch_command import find_launcher, find_library, flags, placement
-from hpsearch.dist._launch_status import NOTE, NOTE_START, STATUS_FILE, note_exit, note_progress, read_notes
+from hpsearch.dist._launch_output import Relay
+from hpsearch.dist._launch_status import STATUS_FILE, note_exit, note_progress, read_notes
 from hpsearch.errors import UsageError
 
 __all__ = ["launch", "note_exit", "note_progress"]
@@ -32,21 +31,6 @@ log = logging.getLogger("hpsearch")
 _ATTEMPTS = 3  # in a row without progress
 _GRACE = 10  # seconds from SIGINT or SIGTERM to SIGKILL
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_RULE = rb"-{70,}\n"
-# What launchers add to an exit status or a signal that the ranks have explained already.
-_NOISE = re.compile(
-    _RULE + rb"(?:Primary job +terminated normally|\w+ detected that one or more processes exited with)"
-    rb"(?s:.*?)"
-    + _RULE
-    + rb"|(?m:^\[mpiexec@\S+ (?:Sending|Press) Ctrl-C.*\n|^\w+: Forwarding signal \d+ to job\n)"
-)
-# MPICH reports a killed rank on standard output, where results go, and a line at a time.
-_OBITUARY = re.compile(
-    rb"^(?:\n?={83}|= +(?:PID \d+ RUNNING AT (?P<host>.*)|BAD TERMINATION OF.*|EXIT CODE: \d+|CLEANING UP.*"
-    rb"|YOU CAN IGNORE THE BELOW.*)|YOUR APPLICATION TERMINATED WITH THE EXIT STRING: (?P<cause>.*)"
-    rb"|This typically refers to a problem with your application.|Please see the FAQ page for debugging.*)\n",
-    re.MULTILINE,
-)
 
 
 def launch(
@@ -137,7 +121,6 @@ class _Attempt:
         prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans, such as a dead rank's workers, come to us
         self._strangers = psutil.Process().children()
         self._notes = notes
-        self._held = b""
         self._process = subprocess.Popen(
             words,
             env=environ,
@@ -150,12 +133,11 @@ class _Attempt:
 
     def wait(self, signals: list[int]) -> int:
         passed, deadline = 0, float("inf")
-        with self._process as process, selectors.DefaultSelector() as outputs:
+        with self._process as process:
             assert process.stdout and process.stderr
-            outputs.register(process.stdout, selectors.EVENT_READ, self._show_stdout)
-            outputs.register(process.stderr, selectors.EVENT_READ, self._show_stderr)
+            relay = Relay(process.stdout, process.stderr, self._notes)
             while process.poll() is None:
-                self._relay(outputs, 0.02)
+                relay.pump(0.02)
                 for number in signals[passed:]:
                     passed += 1
                     if number == signal.SIGUSR1 or deadline == float("inf"):
@@ -168,7 +150,7 @@ class _Attempt:
                     process.kill()
             if process.returncode or signals:
                 self._kill_leftovers()
-            self._relay(outputs, 0)
+            relay.pump(0, last=True)
         return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
     def _kill_leftovers(self) -> None:
@@ -178,36 +160,3 @@ class _Attempt:
                     child.kill()
             if psutil.wait_procs(leftovers, timeout=_GRACE)[1]:
                 return  # stuck in the kernel, as on a dead file server
-
-    @staticmethod
-    def _relay(outputs: selectors.BaseSelector, timeout: float) -> None:
-        for key, _ in outputs.select(timeout):
-            # More than a pipe holds, so that a message that was written at once is read at once.
-            if text := os.read(key.fd, 1 << 20):
-                key.data(text)
-            else:
-                outputs.unregister(key.fileobj)
-
-    def _show_stdout(self, text: bytes) -> None:
-        for match in _OBITUARY.finditer(text):
-            if match["host"]:
-                _write(2, b"A rank on %b ended abnormally.\n" % match["host"])
-            elif match["cause"]:
-                _write(2, match["cause"] + b"\n")
-        _write(1, _NOISE.sub(b"", _OBITUARY.sub(b"", text)))
-
-    def _show_stderr(self, text: bytes) -> None:
-        text, self._held = self._held + text, b""
-        before, zero, after = text.rpartition(b"\0")
-        if zero and b"\n" not in after and NOTE_START.startswith((zero + after)[: len(NOTE_START)]):
-            text, self._held = before, zero + after  # the rest of a note is still to come
-        if notes := NOTE.findall(text):
-            with self._notes.open("ab") as file:
-                file.writelines(notes)
-        _write(2, _NOISE.sub(b"", NOTE.sub(b"", text)))
-
-
-def _write(descriptor: int, text: bytes) -> None:
-    with contextlib.suppress(OSError):  # a closed pipe or terminal is no reason to end the job
-        while text:
-            text = text[os.write(descriptor, text) :]
