@@ -120,9 +120,8 @@ class SamplerView:
     def __init__(self, study: optuna.Study, revise: Revision, stop: Callable[[], None]) -> None:
         self._study = study
         self._storage = _RevisedStorage(study._storage, revise)
-        self._view: Any = copy.copy(study)
-        self._view._storage = self._storage
-        self._view.stop = stop
+        self._view = copy.copy(study)
+        vars(self._view).update(_storage=self._storage, stop=stop)
         self._number = 0
 
     def draw(

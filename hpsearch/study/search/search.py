@@ -29,6 +29,7 @@ LOST = Failure("crash", "the job that ran this trial was killed or lost")
 class _OpenTrial:
     trial: optuna.Trial
     asked: dict[str, BaseDistribution]
+    retried: bool
     steps: set[int] = field(default_factory=set)  # those reported by this try
 
 
@@ -67,8 +68,7 @@ class Search:
         self._started = 0
         self._next_number = 0
 
-        if self._store:
-            self._store.refresh(self._study_id)
+        self._refresh()
         internals.take_stop_request(study)
         self._stop_mark = self._read_stop_mark()
         self._ledger = Ledger(self._storage, self._study_id, retries)
@@ -125,6 +125,9 @@ class Search:
                 "Give a name one distribution, on every rank and in `space`."
             )
         value = self._sampler.suggest(opened.trial, name, distribution)
+        # A commit for each suggestion would be most of a trial's cost, so only a retry pays it.
+        if opened.retried and name not in opened.asked:
+            self._commit_parameters()
         opened.asked[name] = distribution
         return value
 
@@ -174,7 +177,11 @@ class Search:
 
     def poll(self) -> None:
         """Takes in what other jobs have done. It may leave a trial to claim."""
-        self._refresh()
+        # A refresh waits for a database that is away, and running trials would wait with it. They need
+        # not: the store's reads catch up by themselves once a second, without waiting.
+        if not self._open:
+            self._refresh()
+        self._ledger.update()
         self._fail_lost_trials()
         if self._read_stop_mark() != self._stop_mark:
             self.stop()
@@ -221,7 +228,9 @@ class Search:
         taken = [] if given else [trial.params for trial in self._ledger.running.values()]
         draws = repeats.draws(self._study.sampler, claimed.number)
         trial, params = self._sampler.draw(trial_id, self._space, draws, taken)
-        self._open[trial_id] = _OpenTrial(trial, dict(self._space))
+        self._open[trial_id] = _OpenTrial(trial, dict(self._space), RETRY in claimed.system_attrs)
+        if not given:
+            self._commit_parameters()
         return Assignment(
             trial_id=trial_id,
             number=claimed.number,
@@ -232,10 +241,15 @@ class Search:
             reported=dict(claimed.intermediate_values),
         )
 
+    def _commit_parameters(self) -> None:
+        """Parameters that kill the job at once would be gone before the store's next batch."""
+        if self._store:
+            self._store.flush()
+
     def _so_far(self, trial_id: int, opened: _OpenTrial) -> FrozenTrial:
         """The stored trial, less the steps of earlier tries that this one has not reached again."""
         trial = self._storage.get_trial(trial_id)
-        if opened.steps and RETRY in trial.system_attrs:
+        if opened.steps and opened.retried:
             last, trial = max(opened.steps), copy.copy(trial)
             trial.intermediate_values = {
                 step: value for step, value in trial.intermediate_values.items() if step <= last
@@ -282,7 +296,9 @@ class Search:
         return True
 
     def _fail_lost_trials(self) -> None:
-        lost = self._store.lost_trials(self._study_id) if self._store else []
+        if not self._store or self._ledger.running.keys() <= self._open.keys():
+            return
+        lost = self._store.lost_trials(self._study_id)
         failures = self._blame(lost) if lost and self._blame else {}
         for trial in lost:
             failure = failures.get(id_of(trial), LOST)
