@@ -19,13 +19,16 @@ from hpsearch.study.file.problems import show
 from hpsearch.study.file.space import describe
 from hpsearch.study.file.spec import DECODED
 from hpsearch.study.search.samplers import build_pruner, build_sampler
+from hpsearch.study.store import open_storage
 
 
 def open_study(spec: StudyFile) -> optuna.Study:
-    from hpsearch.study.store import open_storage
-
     sampler, pruner = build_components(spec)
-    storage = open_storage(spec.storage, spool=spec.artifacts / "unsaved")
+    try:
+        storage = open_storage(spec.storage, spool=spec.artifacts / "unsaved")
+    except UsageError as error:
+        raise UsageError(f"{spec.where('storage')}: {error}") from None
+    # Creating first, and looking only then, is safe when several jobs start together.
     with _quiet_optuna(), contextlib.suppress(DuplicatedStudyError):
         storage.create_new_study([StudyDirection[word.upper()] for word in spec.directions], spec.name)
     study_id = storage.get_study_id_from_name(spec.name)
@@ -33,9 +36,7 @@ def open_study(spec: StudyFile) -> optuna.Study:
 
     # Parameters that the file no longer has keep their entries, for the trials that used them.
     known = storage.get_study_system_attrs(study_id).get(DECODED, {})
-    if not spec.decoded.keys() <= known.keys() or any(
-        known[n].keys() != d.keys() for n, d in spec.decoded.items()
-    ):
+    if any(known.get(name, {}).keys() != choices.keys() for name, choices in spec.decoded.items()):
         storage.set_study_system_attr(study_id, DECODED, known | spec.decoded)
     return optuna.load_study(study_name=spec.name, storage=storage, sampler=sampler, pruner=pruner)
 

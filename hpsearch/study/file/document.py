@@ -24,6 +24,7 @@ from hpsearch.study.file.problems import Place, Problems, show, without_password
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 50_000  # with aliases expanded
+DEFAULT_COMPONENTS = {"sampler": "tpe", "pruner": "none"}
 
 _TAG = "tag:yaml.org,2002:"
 _SCALAR_TAGS = {f"{_TAG}{kind.__name__}": kind for kind in (str, int, float, bool)}
@@ -103,9 +104,12 @@ def _override(root: Node, override: str, problems: Problems) -> Node:
         end = -1 if keys[-1] in _RANGE_KEYS else len(keys)
         keys = ["space", ".".join(keys[1:end]), *keys[end:]]
     value = _Parser(text, Place(f"--set {key.strip()}"), problems).parse()
-    component = root.value.get(keys[0]) if keys[0] in ("sampler", "pruner") else None
-    if component and isinstance(component.value, str) and len(keys) > 1:
-        root = _with(root, keys[:1], replace(component, value={"name": component}, text=None))
+    if keys[0] in DEFAULT_COMPONENTS and len(keys) > 1:  # an argument for one that has only its name
+        name = root.value.get(keys[0], Node(None, value.place))
+        if name.value is None:
+            name = replace(name, value=DEFAULT_COMPONENTS[keys[0]], text=None)
+        if isinstance(name.value, str):
+            root = _with(root, keys[:1], Node({"name": name}, name.place))
     return _with(root, keys, value)
 
 
@@ -143,6 +147,10 @@ class _Parser:
             line = before.count(b"\n") + 1 if isinstance(before, bytes) else None
             place = replace(self._start, line=line)
             raise UsageError(f"{place}: this is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
+        except UsageError:
+            raise
+        except (ValueError, OverflowError) as error:  # an escape that is no character
+            raise UsageError(f"{self._start.source}: this is not valid YAML: {error}.") from None
         except AssertionError:  # how ruamel.yaml refuses a version that it does not know
             raise UsageError(f"{self._start}: a study file is YAML 1.2. Remove the %YAML line.") from None
         documents = [document for document in documents if document.value is not None]
@@ -156,7 +164,11 @@ class _Parser:
         message = f"this is not valid YAML: {problem}"
         if error.context and error.context_mark and error.context_mark.line != error.problem_mark.line:
             message += f", {error.context} that starts on line {error.context_mark.line + 1}"
-        if "\\t" in problem:
+        if line := self._line_with_no_break_space():
+            message += f". Line {line} has a no-break space, as text from a web page may. Retype its spaces"
+        elif "'`'" in problem:
+            message += ". Remove Markdown's ``` lines"
+        elif "\\t" in problem:
             message += ". Use spaces, not tabs"
         elif "mapping values" in problem:
             message += ". Check the indentation and the space after each colon, here and on the line above"
@@ -165,6 +177,10 @@ class _Parser:
         elif "block" in (error.context or ""):
             message += ". Check the indentation"
         raise UsageError(f"{self._place(error.problem_mark)}: {message}.") from None
+
+    def _line_with_no_break_space(self) -> int | None:
+        lines = self._content.splitlines() if isinstance(self._content, bytes) else []
+        return next((n for n, line in enumerate(lines, 1) if b"\xc2\xa0" in line.partition(b"#")[0]), None)
 
     def _place(self, mark: Any) -> Place:
         return self._start if self._start.line is None else replace(self._start, line=mark.line + 1)
@@ -193,7 +209,8 @@ class _Parser:
     def _scalar(self, event: Any, place: Place) -> Node:
         if event.tag is None:
             if event.style:
-                return Node(event.value, place)
+                # JSON writes a character beyond 16 bits as two escapes, which ruamel.yaml leaves apart.
+                return Node(event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace"), place)
             return Node(scalars.resolve(event.value), place, event.value)
         kind = _SCALAR_TAGS.get(event.tag)
         value = event.value if kind is str else scalars.resolve(event.value)

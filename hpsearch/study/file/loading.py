@@ -34,7 +34,16 @@ _ANY_SPACE = {"any": CategoricalDistribution([0])}
 
 
 def load(path: Path, overrides: Sequence[str]) -> StudyFile:
-    problems, whole = Problems(), Place(str(path))
+    problems = Problems()
+    spec = draft(path, overrides, problems)
+    problems.raise_any()
+    assert spec
+    return spec
+
+
+def draft(path: Path, overrides: Sequence[str], problems: Problems) -> StudyFile | None:
+    """The file without its wrong keys, or None if `objective` or `args` is among them."""
+    whole = Place(str(path))
     entries = document.read(path, overrides, problems)
     entries = {key: node for key, node in entries.items() if not str(key).startswith("x-")}
     keys, wrong = read_section(Keys, entries, problems, hints=_HINTS)
@@ -70,7 +79,8 @@ def load(path: Path, overrides: Sequence[str]) -> StudyFile:
     ends = keys.n_trials or keys.timeout or sampler.name in ("grid", "bruteforce")
     if not ends and not wrong & {"n_trials", "timeout", "sampler"}:
         problems.add(whole, "nothing ends this study. Give `n_trials`, `timeout` or both.")
-    problems.raise_any()
+    if "objective" not in nodes or "args" in wrong:
+        return None
 
     places = {"": str(path)} | {key: str(node.place) for key, node in nodes.items()}
     for section in nodes.keys() & {"args", "space"}:
@@ -112,6 +122,8 @@ def _component(
     """A sampler or pruner. A built-in one is built here, to have its arguments checked with the rest."""
     arguments = dict(mapping)
     name = arguments.pop("name")
+    if ":" not in name:
+        name = name.lower()
     if key not in nodes:
         return Component(name, arguments)
     node, before = nodes[key], len(problems)

@@ -17,6 +17,8 @@ from hpsearch.study.file.problems import Problems, nearest, show
 MAX_NAME_BYTES = 200  # a file's name has 255, and the default ones add to the study's
 
 _VARIABLE = re.compile(r"\$\{([^}]*)\}")
+# Also mistyped ones, which would otherwise become a SQLite file with a password in its name.
+_URL_LIKE = re.compile(r"^[\w+]+:/|^(sqlite|postgres|mysql)[\w+]*:|://|:.*@|password=", re.IGNORECASE)
 
 
 def locate(path: Path, overrides: Sequence[str]) -> tuple[str, str]:
@@ -45,7 +47,7 @@ def storage_url(path: Path, name: str, entries: dict[Any, Node], problems: Probl
     text = _expanded("storage", entries, problems)
     if text is None:
         return _sqlite(_folder(path) / f"{_file_name(name)}.db")
-    if not re.match(r"[\w+]+:/|(sqlite|postgres|mysql)[\w+]*:|.*://|[^/]*:.*@|.*password=", text):
+    if not _URL_LIKE.search(text):
         return _sqlite(_absolute(path, text))
     try:
         url = make_url(text)
@@ -89,8 +91,12 @@ def _text(key: str, entries: dict[Any, Node], problems: Problems) -> str | None:
     if node is None or node.value is None:
         return None
     text = node.text or node.value  # as typed: `name: 2024_01` is no number
-    if not isinstance(text, str) or not text.strip() or re.search(r"[\x00-\x1f\ud800-\udfff]", text.strip()):
+    if not isinstance(text, str) or not text.strip():
         problems.add(node.place, f"{key}: must be one line of text.")
+        return None
+    # An invisible character would name another study or file than the one that the user sees.
+    if hidden := [character for character in text.strip() if not character.isprintable()]:
+        problems.add(node.place, f"{key}: has the invisible character U+{ord(hidden[0]):04X}. Retype it.")
         return None
     return text.strip()
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema
 
 from hpsearch.study.file import scalars
-from hpsearch.study.file.document import Node
+from hpsearch.study.file.document import DEFAULT_COMPONENTS, Node
 from hpsearch.study.file.problems import Problems, show, suggest
 
 MAX_SEED = 2**32 - 1  # NumPy's RandomState, which Optuna's samplers use
@@ -165,10 +165,12 @@ class Keys(_Section):
         None, description="Seeds the sampler and trial.seed."
     )
     sampler: _Component = Field(
-        {"name": "tpe"}, description="A name or package.module:Class, alone or with its arguments."
+        {"name": DEFAULT_COMPONENTS["sampler"]},
+        description="A name or package.module:Class, alone or with its arguments.",
     )
     pruner: _Component = Field(
-        {"name": "none"}, description="A name or package.module:Class, alone or with its arguments."
+        {"name": DEFAULT_COMPONENTS["pruner"]},
+        description="A name or package.module:Class, alone or with its arguments.",
     )
     space: _Mapping = Field({}, description="Each parameter's range, or its list of choices.")
     enqueue: Annotated[list[dict[str, Any]], BeforeValidator(_entries)] = Field(

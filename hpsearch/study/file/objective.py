@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from hpsearch.errors import UsageError
 from hpsearch.study.file.problems import nearest, show, suggest
+from hpsearch.study.file.scalars import resolve
 from hpsearch.study.file.spec import StudyFile
 
 _MAIN_GUARD = 'Move the code that runs it as a script under `if __name__ == "__main__":`.'
@@ -177,8 +178,8 @@ def _call_problems(spec: StudyFile, function: Callable[..., Any], name: str) -> 
         if key == "comm" or (key == first.name and first.kind is not kind.VAR_POSITIONAL):
             yield f'{at}: hpsearch itself passes "{key}". Remove it from `args`.'
         elif key in named:
-            if _is_text_for_flag(value, named[key]):
-                yield f"{at}: args.{key}: {show(value)} is text, which Python takes as true. Write false."
+            if isinstance(value, str) and (cause := _mistaken_text(value, named[key])):
+                yield f"{at}: args.{key}: {show(value)} is text, {cause}"
         elif not takes_any:
             meant.add(nearest(key, named))
             hint = suggest(key, named) if named else "Add the parameter, or remove the argument."
@@ -198,7 +199,14 @@ def _call_problems(spec: StudyFile, function: Callable[..., Any], name: str) -> 
             yield f'{where}: {name} needs the argument "{key}". Give it in `args`, or give it a default.'
 
 
-def _is_text_for_flag(value: Any, parameter: inspect.Parameter) -> bool:
-    """`no` and `off` were false in YAML 1.1, and are text in 1.2."""
-    is_flag = isinstance(parameter.default, bool) or parameter.annotation in (bool, "bool")
-    return is_flag and isinstance(value, str) and value.lower() in ("no", "off", "n", "false")
+def _mistaken_text(text: str, parameter: inspect.Parameter) -> str | None:
+    def takes(kind: type) -> bool:
+        if parameter.annotation is parameter.empty:
+            return type(parameter.default) is kind
+        return parameter.annotation in (kind, kind.__name__)
+
+    if takes(bool) and text.lower() in ("no", "off", "n", "false"):  # false in YAML 1.1, but not in 1.2
+        return "which Python takes as true. Write false."
+    if (takes(int) or takes(float)) and type(resolve(text)) in (int, float):
+        return "and the objective takes a number there. Remove the quotes."
+    return None

@@ -194,6 +194,8 @@ def _range_problems(numbers: Range) -> list[str]:
     causes = []
     if low > high:
         causes.append(f"low ({low}) is above high ({high}). Swap them.")
+    elif not math.isfinite(float(high) - low):
+        causes.append("the range is too wide to sample. Use smaller bounds.")
     if numbers.log and min(low, high) <= 0:
         causes.append(
             f"a log scale cannot reach zero or below, and this one reaches {min(low, high)}. "

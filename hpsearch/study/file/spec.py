@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -53,4 +54,7 @@ class StudyFile:
 
     def decode(self, name: str, value: Any) -> Any:
         """A parameter's value as the objective gets it, from the one that Optuna stores."""
-        return self.decoded.get(name, {}).get(value, value) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        # A copy, so that an objective which changes its list does not change the next trial's.
+        return copy.deepcopy(self.decoded.get(name, {}).get(value, value))

@@ -1,0 +1,123 @@
+"""`hpsearch check`: finds a study's mistakes before its job waits in a queue. Creates and stores nothing."""
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hpsearch.errors import StoreError, UsageError
+
+if TYPE_CHECKING:
+    from hpsearch.study.file import StudyFile
+
+
+def command(
+    study_file: Annotated[Path, typer.Argument(help="The study's YAML file.")],
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the file.")
+    ] = None,
+) -> None:
+    """Check a study file, its objective and its stored study, without running a trial."""
+    from hpsearch.study.file.loading import draft
+    from hpsearch.study.file.objective import load_objective
+    from hpsearch.study.file.problems import Problems
+    from hpsearch.study.opening import build_components
+
+    messages: list[str] = []
+
+    def attempt(step: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return step(*arguments)
+        except UsageError as error:
+            messages.append(str(error))
+
+    in_file = Problems()
+    spec = draft(study_file, overrides or (), in_file)
+    attempt(in_file.raise_any)
+    if spec:
+        attempt(load_objective, spec)
+    if in_file or not spec:  # defaults stand in for its wrong keys, so the rest would mislead
+        raise UsageError("\n".join(messages))
+    attempt(build_components, spec)
+    attempt(_check_folder, spec.artifacts, f"{spec.where('artifacts')}: artifacts")
+    stored = attempt(_check_storage, spec)
+    if messages:
+        raise UsageError("\n".join(messages))
+
+    print(f"{study_file} is ready to run.")
+    rows = _summary(spec, stored)
+    width = max(len(label) for label, _ in rows)
+    for label, text in rows:
+        print(f"  {label:<{width}}  {text}")
+
+
+def _check_folder(folder: Path, subject: str) -> None:
+    """That a run could write in this folder, once it has created it."""
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not existing.is_dir():
+        raise UsageError(f"{subject}: {existing} is not a folder.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise UsageError(f"{subject}: you may not write in {existing}.")
+
+
+def _check_storage(spec: "StudyFile") -> str:
+    """Compares the file with the stored study, and says what that holds."""
+    from hpsearch.results.target import Target
+    from hpsearch.study.opening import check_stored
+    from hpsearch.study.store.database import parse
+
+    subject = f"{spec.where('storage')}: storage"
+    target = Target(parse(spec.storage).render_as_string(hide_password=False))
+    new = f"new, in {target}"
+    if file := target.database_file:
+        if not os.path.exists(file.parent):
+            raise UsageError(f"{subject}: the folder {file.parent} does not exist.")
+        _check_folder(file.parent, subject)
+        if not file.exists():
+            return new
+        if not os.access(file, os.W_OK):
+            raise UsageError(f"{subject}: you may not write to {file}.")
+    try:
+        with target.storage() as storage:
+            try:
+                study_id = storage.get_study_id_from_name(spec.name)
+            except KeyError:
+                return new
+            check_stored(spec, storage, study_id)
+            states = Counter(t.state.name.lower() for t in storage.get_all_trials(study_id, deepcopy=False))
+    except StoreError as error:
+        raise UsageError(f"{subject}: {error}") from None
+    except UsageError as error:
+        if "holds no Optuna studies" in str(error):
+            return new
+        raise
+    counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
+    return f"continues in {target} ({counts or 'no trials'})"
+
+
+def _summary(spec: "StudyFile", stored: str) -> list[tuple[str, str]]:
+    """The file as it was understood, so that an integer range that was meant as a float one shows."""
+    from hpsearch.study.file.problems import show
+    from hpsearch.study.provenance import resolved
+
+    keys = resolved(spec)
+    ends = [f"{spec.n_trials} trials in all"] if spec.n_trials else []
+    ends += [f"{spec.timeout:g} s a run"] if spec.timeout else []
+    rows = [
+        ("study", f"{spec.name}, {stored}"),
+        ("objective", f"{spec.objective}, to {' and '.join(spec.directions)}"),
+        *([("args", show(keys["args"], 400))] if spec.args else []),
+        ("ends after", " or ".join(ends) or "every combination"),
+        ("search", f"sampler {spec.sampler.name}, pruner {spec.pruner.name}"),
+    ]
+    for name, one in keys["space"].items():
+        if isinstance(one, list):
+            text = f"one of {show(one, 400)}"
+        else:
+            text = f"{one['type']} from {one['low']} to {one['high']}"
+            text += f" in steps of {one['step']}" if "step" in one else ", log scale" if "log" in one else ""
+        rows.append((f"space.{name}", text))
+    return rows
