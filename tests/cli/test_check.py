@@ -5,6 +5,9 @@ import pytest
 
 from hpsearch.cli import check
 from hpsearch.errors import UsageError
+from hpsearch.study.file import load
+from hpsearch.study.opening import open_study
+from tests.postgres import PASSWORD
 from tests.ranks import HPSEARCH, run
 
 TEXT = "objective: checked.py:objective\nn_trials: 5\nspace: {x: {low: -5, high: 5}, c: [a, b]}\n"
@@ -62,3 +65,18 @@ def test_a_file_that_is_no_database(study, tmp_path):
     (tmp_path / "s.db").write_text("number,value\n" * 100)
     with pytest.raises(UsageError, match="SQLite database"):
         check.command(study)
+
+
+def test_it_creates_no_tables_in_postgres_and_shows_no_password(study, postgres, postgres_url, capsys):
+    check.command(study, [f"storage={postgres_url}"])
+    output = capsys.readouterr().out
+    assert "s, new, in postgresql" in output and PASSWORD not in output
+    tables = "SELECT tablename FROM pg_tables WHERE schemaname = 'public'"
+    assert postgres.execute(tables, postgres_url.rpartition("/")[2]) == []
+
+    open_study(load(study, [f"storage={postgres_url}"]))._storage.close()
+    with pytest.raises(UsageError, match="has the direction minimize"):
+        check.command(study, [f"storage={postgres_url}", "direction=max"])
+    with pytest.raises(UsageError, match="password authentication failed") as error:
+        check.command(study, [f"storage={postgres_url.replace(PASSWORD, 'hunter2')}"])
+    assert "hunter2" not in str(error.value)

@@ -29,7 +29,10 @@ _SWEEP_KEYS = {
     "n_jobs": "ranks_per_trial",
 }
 _HINTS = {key: f'Did you mean "{ours}"? {SWEEP_TABLE}' for key, ours in _SWEEP_KEYS.items()}
-_HINTS |= dict.fromkeys(["hydra", "defaults", "sweeper"], f"That is Hydra's spelling. {SWEEP_TABLE}")
+_HINTS |= dict.fromkeys(["hydra", "sweeper"], f"That is Hydra's spelling. {SWEEP_TABLE}")
+_HINTS |= {
+    key: f"To keep it for its anchors, name it x-{key}." for key in ("defaults", "common", "base", "anchors")
+}
 _ANY_SPACE = {"any": CategoricalDistribution([0])}
 
 

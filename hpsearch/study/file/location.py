@@ -16,6 +16,7 @@ from hpsearch.study.file.problems import Problems, nearest, show
 
 MAX_NAME_BYTES = 200  # a file's name has 255, and the default ones add to the study's
 
+_LONGEST_TEXT = 4096  # a path on Linux
 _VARIABLE = re.compile(r"\$\{([^}]*)\}")
 # Also mistyped ones, which would otherwise become a SQLite file with a password in its name.
 _URL_LIKE = re.compile(r"^[\w+]+:/|^(sqlite|postgres|mysql)[\w+]*:|://|:.*@|password=", re.IGNORECASE)
@@ -93,6 +94,9 @@ def _text(key: str, entries: dict[Any, Node], problems: Problems) -> str | None:
     text = node.text or node.value  # as typed: `name: 2024_01` is no number
     if not isinstance(text, str) or not text.strip():
         problems.add(node.place, f"{key}: must be one line of text.")
+        return None
+    if len(text) > _LONGEST_TEXT:
+        problems.add(node.place, f"{key}: may have at most {_LONGEST_TEXT} characters.")
         return None
     # An invisible character would name another study or file than the one that the user sees.
     if hidden := [character for character in text.strip() if not character.isprintable()]:

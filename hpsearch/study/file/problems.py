@@ -12,7 +12,7 @@ from hpsearch.errors import UsageError
 MAX_SHOWN = 30
 SWEEP_TABLE = 'The table "From W&B and Hydra" in docs/study-file.md gives our spelling.'
 
-_PASSWORD = re.compile(r"(://[^/:@\s]*:)\S*(?=@)|(password=)[^&\s]*", re.IGNORECASE)
+_PASSWORD = re.compile(r"(://[^/:@\s]*:)\S{0,2000}(?=@)|(password=)[^&\s]*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

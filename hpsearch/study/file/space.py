@@ -12,7 +12,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from hpsearch.study.file import scalars
 from hpsearch.study.file.document import Node
 from hpsearch.study.file.model import Range, read_section
-from hpsearch.study.file.problems import SWEEP_TABLE, Problems, nearest, show
+from hpsearch.study.file.problems import MAX_SHOWN, SWEEP_TABLE, Problems, nearest, show
 
 _LOG = logging.getLogger("hpsearch")
 
@@ -40,8 +40,10 @@ class Space:
     def __init__(self, entries: dict[str, Node], problems: Problems) -> None:
         self.distributions: dict[str, BaseDistribution] = {}
         self.decoded: dict[str, dict[str, Any]] = {}
-        self._names = list(entries)
+        self._names = entries.keys()
         self._problems = problems
+        self._stored_choices: dict[str, dict[str, Any]] = {}  # {parameter: {JSON text: what Optuna stores}}
+        self._outside: set[str] = set()  # enqueued names that `space` lacks
         for name, node in entries.items():
             try:
                 if not node.reported and (distribution := self._parameter(name, node)):
@@ -69,7 +71,8 @@ class Space:
             raise ValueError("the list of choices is empty. Give at least one.")
         node.report_doubts(f"space.{name}", self._problems)
         stored: dict[Any, Any] = {}
-        seen, decoded = set(), {}
+        seen: dict[str, Any] = {}
+        decoded = {}
         for choice in node.value:
             if choice.reported:
                 return None
@@ -83,13 +86,13 @@ class Space:
             text = _json(value)
             if text in seen:
                 raise ValueError(f"the choice {show(value)} is listed twice. Remove one.")
-            seen.add(text)
             key = value
             if isinstance(value, list | dict) or (not isinstance(value, str) and value in stored):
                 key, decoded[text] = text, value
             if key in stored:
                 raise ValueError(f"{show(stored[key])} and {show(value)} would be stored alike. Change one.")
-            stored[key] = value
+            stored[key], seen[text] = value, key
+        self._stored_choices[name] = seen
         if decoded:
             self.decoded[name] = decoded
         return CategoricalDistribution(list(stored))
@@ -151,19 +154,24 @@ class Space:
         """The value of a parameter that `space` lacks, and that the objective may ask for itself."""
         if isinstance(value.value, list | dict):
             raise ValueError("a list or a mapping can be enqueued only for a parameter of `space`.")
-        if match := nearest(name, [other for other in self._names if other not in entry.value], cutoff=0.75):
-            _LOG.warning('%s: enqueue: "%s" is not in `space`. Did you mean "%s"?', value.place, name, match)
+        if name not in self._outside and len(self._outside) < MAX_SHOWN:
+            self._outside.add(name)
+            if match := nearest(name, [other for other in self._names if other not in entry.value], 0.75):
+                _LOG.warning(
+                    '%s: enqueue: "%s" is not in `space`. Did you mean "%s"?', value.place, name, match
+                )
         return value.value
 
     def _member(self, name: str, value: Any) -> Any:
         distribution = self.distributions[name]
         if isinstance(distribution, CategoricalDistribution):
-            decoded = self.decoded.get(name, {})
-            choices = {key: decoded.get(key, key) for key in distribution.choices}  # type: ignore[arg-type]
-            exact = [key for key, choice in choices.items() if _json(choice) == _json(value)]
-            for key in exact or [key for key, choice in choices.items() if choice == value]:
-                return key
-            raise ValueError(f"{show(value)} is not among the choices {show(list(choices.values()), 200)}.")
+            stored = self._stored_choices[name]
+            if (text := _json(value)) in stored:
+                return stored[text]
+            if value in distribution.choices:  # 0 for 0.0
+                return distribution.choices[distribution.choices.index(value)]
+            choices = describe(distribution, self.decoded.get(name, {}))
+            raise ValueError(f"{show(value)} is not among the choices {show(choices, 200)}.")
         assert isinstance(distribution, IntDistribution | FloatDistribution)
         low, high, step = distribution.low, distribution.high, distribution.step
         number = scalars.resolve(value.strip()) if isinstance(value, str) else value

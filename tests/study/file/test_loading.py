@@ -102,6 +102,7 @@ def test_values(read, text, field, value):
         ("args: {a: !!python/tuple [1]}", "the tag !!python/tuple"),
         ("enqueue: {lr: 1}", "list of mappings"),
         ("name: a\u00a0b", "invisible character U+00A0"),
+        ("common: &c {low: 1}", "name it x-common"),
         ("name: [a]", "one line of text"),
         (f"name: {'é' * 101}", "at most 200 bytes"),
         ("storage: sqlite://study.db", "three slashes"),
