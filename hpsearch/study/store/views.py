@@ -4,10 +4,7 @@ Each view carries a stamp (in its SQL on SQLite, as its comment on Postgres) tha
 hpsearch's, which study it shows, and which query it holds. Anything without the stamp is the user's.
 """
 
-import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from sqlalchemy import Connection, text
@@ -18,7 +15,6 @@ from hpsearch.study.store.view_sql import DIALECTS, GLOBAL_VIEWS, digest, quote
 
 _STAMP = re.compile(r"hpsearch view of (\w+), query (\w+)")
 _ALL_STUDIES = "all"
-_ADVISORY_LOCK = 0x68707376  # "hpsv"
 _RELATIONS = {
     "sqlite": "SELECT name, CASE type WHEN 'view' THEN sql END FROM sqlite_master",
     "postgresql": """
@@ -42,27 +38,19 @@ class _Stamp(NamedTuple):
 
 
 def build_views(connection: Connection, study_id: int) -> None:
-    """Create or update the study's view and the three over all studies. Writes nothing if they are right."""
-    if connection.dialect.name not in DIALECTS or not _outdated(connection, study_id):
+    """Create or update the study's view and the three over all studies. Writes nothing if they are right.
+
+    The caller's transaction must keep other jobs from defining views meanwhile.
+    """
+    if connection.dialect.name not in DIALECTS:
         return
-    if connection.dialect.name == "sqlite":
-        with connection.begin_nested():
-            for name, stamp, query in _outdated(connection, study_id):
-                _run(connection, f"DROP VIEW IF EXISTS {quote(name)}")
-                _run(connection, f"CREATE VIEW {quote(name)} AS /* {stamp} */ {query}")
-        return
-    try:
-        with _postgres_turn(connection):
-            for name, stamp, query in _outdated(connection, study_id):
-                _replace_on_postgres(connection, name, query)
-                _run(connection, f"COMMENT ON VIEW {quote(name)} IS '{stamp}'")
-    except DBAPIError as error:
-        if error.connection_invalidated:
-            raise
-        # A reader's open transaction or another role's ownership must not cost the study a result.
-        logging.getLogger("hpsearch").warning(
-            "The SQL views were not updated (%s). The next run tries again.", str(error.orig).splitlines()[0]
-        )
+    for name, stamp, query in _outdated(connection, study_id):
+        if connection.dialect.name == "sqlite":
+            _run(connection, f"DROP VIEW IF EXISTS {quote(name)}")
+            _run(connection, f"CREATE VIEW {quote(name)} AS /* {stamp} */ {query}")
+        else:
+            _replace_on_postgres(connection, name, query)
+            _run(connection, f"COMMENT ON VIEW {quote(name)} IS '{stamp}'")
 
 
 def drop_study_view(connection: Connection, study_name: str) -> None:
@@ -125,17 +113,6 @@ def _relations(connection: Connection) -> dict[str, _Stamp | None]:
     rows = connection.execute(text(_RELATIONS[connection.dialect.name]))
     found = {name: _STAMP.search(note or "") for name, note in rows}
     return {name: _Stamp(*match.groups()) if match else None for name, match in found.items()}
-
-
-@contextmanager
-def _postgres_turn(connection: Connection) -> Iterator[None]:
-    """One job at a time changes views, in a savepoint, and never waits long for a reader."""
-    with connection.begin_nested():
-        _run(connection, f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})")
-        before = connection.scalar(text("SHOW lock_timeout"))
-        _run(connection, "SET LOCAL lock_timeout = '1s'")
-        yield
-        connection.execute(text("SELECT set_config('lock_timeout', :before, true)"), {"before": before})
 
 
 def _replace_on_postgres(connection: Connection, name: str, query: str) -> None:

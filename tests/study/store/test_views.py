@@ -1,5 +1,4 @@
 import math
-import threading
 
 import optuna
 import pytest
@@ -7,8 +6,10 @@ import sqlalchemy
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState, create_trial
 
+import hpsearch
 from hpsearch.errors import UsageError
 from hpsearch.study.records import ERROR
+from hpsearch.study.store.urls import normalize
 from hpsearch.study.store.view_sql import quote
 from hpsearch.study.store.views import build_views, drop_study_view, drop_views
 
@@ -40,7 +41,7 @@ class Database:
 
 
 def opened(url):
-    database = Database(url.replace("postgresql://", "postgresql+psycopg://"))
+    database = Database(normalize(url))
     yield database
     database.engine.dispose()
 
@@ -52,7 +53,7 @@ def db(request, tmp_path):
 
 
 @pytest.fixture
-def postgres(postgres_url):
+def pg(postgres_url):
     yield from opened(postgres_url)
 
 
@@ -190,35 +191,25 @@ def test_a_study_made_again_with_another_space(db):
     assert list(db.sql("select * from s_trials")[0].items())[5:] == [("y", 0.25)]
 
 
-def test_postgres_keeps_a_view_built_on_ours(postgres):
-    study = postgres.study("s")
-    postgres.build(study)
-    postgres.sql("create view mine as select number from s_trials")
+def test_postgres_keeps_a_view_built_on_ours(pg):
+    study = pg.study("s")
+    pg.build(study)
+    pg.sql("create view mine as select number from s_trials")
     add(study, {"x": 0.5})
-    postgres.build(study)
-    assert postgres.sql("select x from s_trials join mine using (number)") == [{"x": 0.5}]
-    with pytest.raises(UsageError, match="view mine depends on"), postgres.engine.begin() as connection:
+    pg.build(study)
+    assert pg.sql("select x from s_trials join mine using (number)") == [{"x": 0.5}]
+    with pytest.raises(UsageError, match="view mine depends on"), pg.engine.begin() as connection:
         drop_views(connection)
 
 
-def test_postgres_does_not_wait_for_a_readers_open_transaction(postgres, caplog):
-    study = postgres.study("s")
-    postgres.build(study)
-    add(study, {"x": 0.5})
-    with postgres.engine.begin() as reader:
+def test_a_readers_open_transaction_delays_the_view_and_no_result(pg, postgres_url):
+    storage = hpsearch.Storage(postgres_url)
+    study = optuna.create_study(storage=storage, study_name="s")
+    study.optimize(lambda trial: 0, n_trials=1)
+    storage.close()
+    with pg.engine.begin() as reader:
         reader.exec_driver_sql("select * from s_trials")
-        postgres.build(study)
-    assert "were not updated" in caplog.text
-    postgres.build(study)
-    assert postgres.sql("select x from s_trials") == [{"x": 0.5}]
-
-
-def test_postgres_jobs_build_at_the_same_moment(postgres, caplog):
-    study = postgres.study("s")
-    threads = [threading.Thread(target=postgres.build, args=[study]) for _ in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert len(postgres.views()) == 4
-    assert "were not updated" not in caplog.text
+        study.optimize(lambda trial: trial.suggest_int("x", 3, 3), n_trials=1)
+        assert pg.sql("select value from s_trials where number = 1") == [{"value": 3}]
+    storage.close()
+    assert pg.sql("select x from s_trials where number = 1") == [{"x": 3}]

@@ -1,0 +1,123 @@
+"""Reading a study of 10,000 trials: whole commands, beside what stock Optuna offers for each.
+
+Optuna has no report, so its peer is a script that saves the same plots. It is ended at its time limit.
+"""
+
+import math
+import random
+import shutil
+import sqlite3
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from datetime import datetime, timedelta
+from itertools import pairwise
+from json import dumps
+from pathlib import Path
+
+import optuna
+from optuna.distributions import FloatDistribution, distribution_to_json
+
+from hpsearch.study.records import PLACEMENT
+
+TRIALS, PARAMETERS, REPORTS, GROUPS = 10_000, 10, 10, 8
+PEER_LIMIT_SECONDS = 30
+STOCK_REPORT = """
+import optuna, optuna.visualization as v
+study = optuna.load_study(study_name="big", storage="sqlite:///big.db")
+with open("stock.html", "w") as file:
+    for index, plot in enumerate([v.plot_optimization_history, v.plot_param_importances, v.plot_slice,
+                                  v.plot_parallel_coordinate, v.plot_intermediate_values, v.plot_timeline]):
+        file.write(plot(study).to_html(full_html=False, include_plotlyjs=index == 0))
+"""
+STOCK_STATUS = """
+import collections, optuna
+study = optuna.load_study(study_name="big", storage="sqlite:///big.db")
+print(collections.Counter(trial.state for trial in study.get_trials(deepcopy=False)), study.best_value)
+"""
+
+
+def write_study(path):
+    """Fills Optuna's tables directly, since its own storage would take minutes."""
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    optuna.create_study(study_name="big", storage=f"sqlite:///{path}")
+    draw, unit = random.Random(0), distribution_to_json(FloatDistribution(0, 1))
+    clocks = [datetime(2026, 1, 1)] * GROUPS
+    with sqlite3.connect(path) as db:
+
+        def insert(table, rows):
+            db.executemany(f"INSERT INTO {table} VALUES (NULL{', ?' * len(rows[0])})", rows)
+
+        for number in range(TRIALS):
+            xs = [draw.random() for _ in range(PARAMETERS)]
+            value = sum((x - 0.3) ** 2 / (i + 1) for i, x in enumerate(xs))
+            group, trial_id = clocks.index(min(clocks)), number + 1
+            start = clocks[group] + timedelta(seconds=1)
+            clocks[group] = start + timedelta(seconds=draw.uniform(20, 60))
+            place = {"group": group, "ranks": [group], "hosts": ["node0"], "dir": f"big-trials/{number}"}
+            curve = [(trial_id, step, value + math.exp(-step), "FINITE") for step in range(REPORTS)]
+            insert("trials", [(number, 1, "COMPLETE", str(start), str(clocks[group]))])
+            insert("trial_params", [(trial_id, f"x{i}", x, unit) for i, x in enumerate(xs)])
+            insert("trial_values", [(trial_id, 0, value, "FINITE")])
+            insert("trial_user_attributes", [(trial_id, PLACEMENT, dumps(place))])
+            insert("trial_intermediate_values", curve)
+
+
+def seconds(command, folder, limit=None):
+    start = time.perf_counter()
+    try:
+        subprocess.run(command, cwd=folder, check=True, capture_output=True, timeout=limit)
+    except subprocess.TimeoutExpired:
+        return math.inf
+    return time.perf_counter() - start
+
+
+def seconds_in_browser(path):
+    """Until the first plot is drawn, and then the longest that scrolling to another one takes."""
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(offline=True)
+        marks = [time.perf_counter()]
+        page.goto(path.as_uri())
+        for plot in page.locator(".plot").all():
+            plot.evaluate("plot => plot.scrollIntoView()")
+            plot.locator(".main-svg").first.wait_for()
+            marks.append(time.perf_counter())
+    first, *rest = (end - start for start, end in pairwise(marks))
+    return first, max(rest)
+
+
+def main():
+    scripts = Path(sys.executable).parent
+    ours, stock, python = [scripts / "hpsearch"], [scripts / "optuna"], [sys.executable, "-c"]
+    stock_best = [*stock, "best-trial", "--study-name", "big", "--storage", "sqlite:///big.db"]
+    cases = [
+        ("--help", 0.3, 7, [*ours, "--help"], [*stock, "--help"]),
+        ("status", 2, 3, [*ours, "status", "big.db"], [*python, STOCK_STATUS]),
+        ("best", 2, 3, [*ours, "best", "big.db"], stock_best),
+        ("report", 30, 1, [*ours, "report", "big.db"], [*python, STOCK_REPORT]),
+    ]
+    print(f"{TRIALS:,} trials of {PARAMETERS} parameters and {REPORTS} reports, on SQLite. Medians.\n")
+    print("| command | runs | target | hpsearch | Optuna | Optuna / hpsearch |\n" + "| --- " * 6 + "|")
+    with tempfile.TemporaryDirectory() as folder:
+        write_study(Path(folder, "big.db"))
+        for name, target, runs, command, peer in cases:
+            pairs = [
+                (seconds(command, folder), seconds(peer, folder, PEER_LIMIT_SECONDS)) for _ in range(runs)
+            ]
+            mine, theirs = map(statistics.median, zip(*pairs, strict=True))
+            over, theirs = "over " * math.isinf(theirs), min(theirs, PEER_LIMIT_SECONDS)
+            cells = [f"`{name}`", runs, f"{target} s", f"{mine:.2f} s", f"{over}{theirs:.2f} s"]
+            print(f"| {cells[0]}", *cells[1:], f"{over}{theirs / mine:.1f}× |", sep=" | ", flush=True)
+        report = Path(folder, "big-report.html")
+        print(f"\nThe report has {report.stat().st_size / 1e6:.1f} MB.")
+        if shutil.which("chromium"):
+            first, longest = seconds_in_browser(report)
+            print(f"Chromium shows its first plot in {first:.1f} s, and each other within {longest:.1f} s.")
+
+
+if __name__ == "__main__":
+    main()

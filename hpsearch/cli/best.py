@@ -1,0 +1,24 @@
+import logging
+
+import typer
+
+from hpsearch.cli._target import JsonOption, StudyOption, TargetArgument
+
+
+def command(target: TargetArgument, study: StudyOption = None, as_json: JsonOption = False) -> None:
+    """Show the best trial, or the Pareto front."""
+    from hpsearch.results import rows, terminal
+    from hpsearch.results.layout import wrap
+    from hpsearch.results.reading import read
+    from hpsearch.results.snapshot import to_json
+    from hpsearch.results.target import resolve
+
+    snapshot = read(resolve(target, study))
+    if as_json:
+        records = [rows.record(snapshot, trial) for trial in snapshot.best]
+        print(to_json(records if len(snapshot.directions) > 1 else next(iter(records), None)))
+    elif snapshot.best:
+        print("\n".join(terminal.best(snapshot)))
+    if not snapshot.best:
+        logging.getLogger("hpsearch").error("\n".join(wrap(snapshot.why_no_best())))
+        raise typer.Exit(1)

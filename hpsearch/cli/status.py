@@ -1,0 +1,47 @@
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from hpsearch.cli._target import JsonOption, StudyOption, TargetArgument
+
+_WATCH_SECONDS = 2
+
+
+def command(
+    target: TargetArgument,
+    study: StudyOption = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep updating until the study is finished.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show a study's progress, best and running trials."""
+    from hpsearch.results import terminal
+    from hpsearch.results.progress import measure, status_record
+    from hpsearch.results.reading import read
+    from hpsearch.results.snapshot import to_json
+    from hpsearch.results.target import resolve
+
+    source = resolve(target, study)
+    redraws = watch and sys.stdout.isatty() and not as_json
+    shown = None
+    while True:
+        started = time.monotonic()
+        snapshot = read(source, steps="running")
+        progress = measure(snapshot, source)
+        if redraws:
+            typer.clear()
+        # A log gets an entry when a trial starts or ends, and not every two seconds.
+        if redraws or snapshot.counts() != shown:
+            if as_json:
+                print(to_json(status_record(snapshot, progress), indent=None if watch else 2), flush=True)
+            else:
+                gap = [""] if shown and not redraws else []
+                print(*gap, *terminal.status(snapshot, progress), sep="\n", flush=True)
+        shown = snapshot.counts()
+        if not watch or progress.is_done:
+            return
+        # Reading holds a SQLite file, so a large study is read less often.
+        time.sleep(max(_WATCH_SECONDS, 5 * (time.monotonic() - started)))

@@ -1,0 +1,123 @@
+"""The two ways to steer a study from outside: adding a trial to its queue, and asking its jobs to stop."""
+
+import json
+import math
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import TrialState
+from ruamel.yaml import YAML, YAMLError
+
+from hpsearch.errors import UsageError
+from hpsearch.results.layout import exact, suggestion
+from hpsearch.results.reading import read
+from hpsearch.results.snapshot import Snapshot
+from hpsearch.results.target import Target
+from hpsearch.study.file import scalars
+from hpsearch.study.records import STOP
+
+
+def stop(target: Target) -> int:
+    """Asks the jobs now running to stop, and returns how many trials they run."""
+    study = read(target)
+    with target.storage() as storage:
+        storage.set_study_system_attr(study.study_id, STOP, uuid.uuid4().hex)
+    return study.counts()["running"]
+
+
+def enqueue(target: Target, assignments: Sequence[str], *, force: bool = False) -> int:
+    """Adds a waiting trial from `name=value` texts, and returns its number."""
+    study = read(target)
+    space = _known_space(study, target)
+    params: dict[str, Any] = {}
+    problems = []
+    for assignment in assignments:
+        name, equals, text = (part.strip() for part in assignment.partition("="))
+        try:
+            if not name or not equals:
+                raise ValueError("write NAME=VALUE, with no spaces around the =.")
+            if name in params:
+                raise ValueError(f"{name} is given twice.")
+            if name not in space and not force:
+                hint = f"{suggestion(name, space)} If it is new, add --force."
+                raise ValueError(f'no trial has had the parameter "{name}".{hint}')
+            params[name] = _value(study, name, text, space.get(name, []), force)
+        except ValueError as error:
+            problems.append(f"{assignment}: {error}")
+    if problems:
+        raise UsageError("\n".join(problems))
+
+    # `Study.enqueue_trial` stores the same, but does not tell the number.
+    waiting = optuna.create_trial(state=TrialState.WAITING, system_attrs={"fixed_params": params})
+    with target.storage() as storage:
+        return storage.get_trial_number_from_id(storage.create_new_trial(study.study_id, waiting))
+
+
+def _known_space(study: Snapshot, target: Target) -> dict[str, list[BaseDistribution]]:
+    """Every distribution that a parameter has had, since a range may depend on other parameters."""
+    spaces = [trial.distributions for trial in study.trials]
+    if (file := target.loaded_study_file) and file.name == study.name:
+        spaces.append(file.space)
+    known: dict[str, dict[int, BaseDistribution]] = {}
+    for space in spaces:
+        for name, distribution in space.items():
+            known.setdefault(name, {})[id(distribution)] = distribution  # the reader shares equal ones
+    return {name: list(distributions.values()) for name, distributions in known.items()}
+
+
+def _value(study: Snapshot, name: str, text: str, known: list[Any], force: bool) -> Any:
+    """The value to store for what the user typed."""
+    value = _parse(text)
+    if known and isinstance(known[-1], CategoricalDistribution):
+        return _choice({choice: study.decode(name, choice) for choice in known[-1].choices}, text, value)
+    if isinstance(value, str) and (doubt := text and scalars.doubt(text)):
+        raise ValueError(f"{doubt}.")
+    if not known:
+        if not isinstance(value, str | int | float | None):
+            raise ValueError("a list can only be one of the choices that the study already has.")
+        return value
+
+    is_integer = isinstance(known[-1], IntDistribution)
+    if type(value) not in (int, float) or not math.isfinite(value) or (is_integer and value != int(value)):
+        raise ValueError(f"{name} takes {'a whole number' if is_integer else 'a number'}.")
+    value = int(value) if is_integer else float(value)
+    if not force and not any(_contains(distribution, value) for distribution in known):
+        raise ValueError(f"{name} runs {_range(known[-1])}. To try this value anyway, add --force.")
+    if known[-1].log and value <= 0:
+        raise ValueError(f"{name} is on a log scale, so it must be above zero.")
+    return value
+
+
+def _parse(text: str) -> Any:
+    if not text.startswith(tuple("[{\"'")):
+        return scalars.resolve(text)
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except YAMLError:
+        return text
+
+
+def _choice(meanings: dict[Any, Any], text: str, value: Any) -> Any:
+    """The stored choice with the same value and type, else the same spelling, else an equal number."""
+    for is_meant in (
+        lambda meaning: json.dumps(meaning, sort_keys=True) == json.dumps(value, sort_keys=True, default=str),
+        lambda meaning: str(meaning) == text,
+        lambda meaning: meaning == value and not isinstance(meaning, bool) and not isinstance(value, bool),
+    ):
+        for stored, meaning in meanings.items():
+            if is_meant(meaning):
+                return stored
+    raise ValueError(f"the choices are {', '.join(map(exact, meanings.values()))}.")
+
+
+def _contains(distribution: FloatDistribution | IntDistribution, value: float) -> bool:
+    steps = (value - distribution.low) / distribution.step if distribution.step else 0
+    return distribution.low <= value <= distribution.high and abs(steps - round(steps)) < 1e-8
+
+
+def _range(distribution: FloatDistribution | IntDistribution) -> str:
+    step = f" in steps of {distribution.step}" if distribution.step not in (None, 1) else ""
+    return f"from {distribution.low} to {distribution.high}{step}"

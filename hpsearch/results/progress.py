@@ -1,0 +1,70 @@
+"""How far a study has come, and how long the rest will take."""
+
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+from optuna.trial import FrozenTrial, TrialState
+
+from hpsearch.results import rows
+from hpsearch.results.snapshot import Snapshot
+from hpsearch.results.target import Target
+
+_RECENT_TRIALS = 100  # a pruner makes later trials shorter
+SILENCE_SECONDS = 180
+
+
+@dataclass(frozen=True)
+class Progress:
+    finished: int  # complete and pruned, as the budget counts
+    n_trials: int | None
+    seconds_left: float | None
+    is_done: bool
+
+
+def measure(study: Snapshot, target: Target) -> Progress:
+    finished = study.in_state(TrialState.COMPLETE, TrialState.PRUNED)
+    running = [trial for trial in study.in_state(TrialState.RUNNING) if not silent_seconds(study, trial)]
+    n_trials = study.runs[-1]["study_file"]["n_trials"] if study.runs else None
+    # A job may have overridden the file, so the file decides only what the next run would do.
+    if (n_trials is None or not running) and (file := target.loaded_study_file) and file.name == study.name:
+        n_trials = file.n_trials if n_trials is None or len(finished) < (file.n_trials or 0) else n_trials
+    if n_trials is None:
+        return Progress(len(finished), None, None, is_done=False)
+
+    seconds_left = None
+    if running and finished:
+        typical = statistics.fmean(study.seconds(trial) or 0 for trial in finished[-_RECENT_TRIALS:])
+        rests = [max(0, typical - (study.seconds(trial) or 0)) for trial in running]
+        unstarted = max(0, n_trials - len(finished) - len(running))
+        seconds_left = max(*rests, (sum(rests) + unstarted * typical) / len(running))
+    return Progress(len(finished), n_trials, seconds_left, is_done=len(finished) >= n_trials and not running)
+
+
+def silent_seconds(study: Snapshot, trial: FrozenTrial) -> float | None:
+    """For how long a running trial has had no heartbeat, if that is long enough to doubt that it runs."""
+    seconds = (study.taken - study.heartbeats.get(trial.number, study.taken)).total_seconds()
+    return seconds if seconds > SILENCE_SECONDS else None
+
+
+def study_record(study: Snapshot) -> dict[str, Any]:
+    return {
+        "name": study.name,
+        "directions": [direction.name.lower() for direction in study.directions],
+        "trials": len(study.trials),
+        "counts": study.counts(),
+        "best": [rows.record(study, trial) for trial in study.best],
+    }
+
+
+def status_record(study: Snapshot, progress: Progress) -> dict[str, Any]:
+    running = study.in_state(TrialState.RUNNING)
+    return study_record(study) | {
+        "n_trials": progress.n_trials,
+        "seconds_left": progress.seconds_left,
+        "running": [rows.record(study, trial, steps=True) for trial in running],
+        "failures": [
+            {"kind": group.kind, "cause": group.cause, "trials": [trial.number for trial in group.trials]}
+            for group in study.failures()
+        ],
+    }

@@ -1,0 +1,117 @@
+"""Reads a snapshot of a study, with one query a table. Unlike a storage, it leaves out unwanted reports.
+
+The queries share no transaction, so that a running job never waits for all of them. Trials are read first:
+a finished trial never changes, and a running one is at worst shown with a newer report.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from functools import cache
+from typing import Any, Literal
+
+from optuna.distributions import json_to_distribution
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy import Connection, text
+
+from hpsearch.errors import UsageError
+from hpsearch.results.snapshot import Snapshot
+from hpsearch.results.target import Target, resolve
+from hpsearch.study.store import rows
+
+Steps = Literal["all", "running"] | Sequence[int]
+
+_NOT_FINITE = {"INF_POS": math.inf, "INF_NEG": -math.inf, "NAN": math.nan}
+
+
+def read(target: Target, *, steps: Steps = ()) -> Snapshot:
+    """The study, with the reports of all trials, the running ones, or those with the given numbers."""
+    with target.connect() as connection:
+        return _snapshot(connection, *target.find_study(connection), steps)
+
+
+def read_all(target: Target) -> Iterator[Snapshot]:
+    with target.connect() as connection:
+        for study_id, name in rows.studies(connection):
+            yield _snapshot(connection, study_id, name, ())
+
+
+def chosen_trial(given: str, number: int | None = None, study_name: str | None = None) -> FrozenTrial:
+    """The best trial, or the one of that number, of a study file, a database file or a URL.
+
+    Its `params` are as stored: a list-valued choice is still JSON text.
+    """
+    study = read(resolve(given, study_name))
+    if number is not None:
+        return study.trial(number)
+    if not study.best:
+        raise UsageError(study.why_no_best())
+    if len(study.best) > 1:
+        raise UsageError(
+            f'The study "{study.name}" has {len(study.best)} trials on its Pareto front. '
+            "Give the number of one: `hpsearch best` lists them."
+        )
+    return study.best[0]
+
+
+def _snapshot(connection: Connection, study_id: int, name: str, steps: Steps) -> Snapshot:
+    def details(table: str, columns: str, rest: str = "") -> Iterator[tuple[FrozenTrial, Any]]:
+        query = f"SELECT trial_id, {columns} FROM {table} d JOIN trials USING (trial_id)"
+        found = connection.execute(text(f"{query} WHERE study_id = :study {rest}"), {"study": study_id}).all()
+        return ((trials[row[0]], row) for row in found if row[0] in trials)
+
+    trials = {
+        head.trial_id: FrozenTrial(
+            number=head.number,
+            state=head.state,
+            value=None,
+            datetime_start=rows.to_local(head.datetime_start),
+            datetime_complete=rows.to_local(head.datetime_complete),
+            params={},
+            distributions={},
+            user_attrs={},
+            system_attrs={},
+            intermediate_values={},
+            trial_id=head.trial_id,
+        )
+        for head in rows.heads_from(connection, study_id, 0)
+    }
+
+    for trial, (_, value, kind) in details("trial_values", "value, value_type", "ORDER BY objective"):
+        if trial.state.is_finished():
+            trial.values = [*(trial.values or ()), _NOT_FINITE.get(kind, value)]
+    parse = cache(json_to_distribution)
+    parameters = details("trial_params", "param_name, param_value, distribution_json", "ORDER BY param_id")
+    for trial, (_, key, value, distribution_json) in parameters:
+        trial.distributions[key] = distribution = parse(distribution_json)
+        trial.params[key] = distribution.to_external_repr(value)
+    for trial, (_, key, value) in details("trial_user_attributes", "d.key, value_json"):
+        trial.user_attrs[key] = json.loads(value)
+    for trial, (_, key, value) in details("trial_system_attributes", "d.key, value_json"):
+        trial.system_attrs[key] = json.loads(value)
+    if steps:
+        columns = "step, intermediate_value, intermediate_value_type"
+        for trial, (_, step, value, kind) in details("trial_intermediate_values", columns, _only(steps)):
+            trial.intermediate_values[step] = _NOT_FINITE.get(kind, value)
+
+    unfinished = [
+        key for key, trial in trials.items() if trial.state in (TrialState.RUNNING, TrialState.FAIL)
+    ]
+    ages = {trials[key].number: age for key, (_, age) in rows.read_heartbeats(connection, unfinished).items()}
+    taken = datetime.now()
+    return Snapshot(
+        study_id=study_id,
+        name=name,
+        directions=rows.directions(connection, study_id),
+        system_attrs=rows.parse_study_attrs(rows.study_attr_rows(connection, study_id))["system"],
+        trials=sorted(trials.values(), key=lambda trial: trial.number),
+        heartbeats={number: taken - timedelta(seconds=age) for number, age in ages.items()},
+        taken=taken,
+    )
+
+
+def _only(steps: Steps) -> str:
+    if isinstance(steps, str):
+        return "AND state = 'RUNNING'" if steps == "running" else ""
+    return f"AND number IN ({', '.join(f'{number:d}' for number in steps)})"

@@ -1,0 +1,41 @@
+const axis = {
+  gridcolor: "#edf0f5",
+  zeroline: false,
+  automargin: true,
+  exponentformat: "e",
+  title: { standoff: 8, font: { size: 12 } },
+};
+const template = {
+  layout: {
+    font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: "#4a5568" },
+    margin: { l: 8, r: 12, t: 8, b: 8 },
+    legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
+    hovermode: "closest",
+    hoverlabel: { align: "left" },
+    xaxis: axis,
+    yaxis: axis,
+  },
+};
+
+async function draw(element) {
+  const source = element.querySelector("script[type='application/json']");
+  if (!source) return;
+  source.remove();
+  const { data, layout } = JSON.parse(source.textContent);
+  for (const name of ["xaxis", "yaxis"]) {
+    // A log axis would otherwise label 2 and 5 in each decade with a bare digit.
+    if (layout[name]?.type === "log") layout[name].minorloglabels = "complete";
+  }
+  const modeBarButtons = [["zoom2d", "pan2d", "resetScale2d", "toImage"]];
+  await Plotly.newPlot(element, data, { ...layout, template }, { responsive: true, displaylogo: false, modeBarButtons });
+  element.classList.add("drawn");
+}
+
+// A plot is drawn when it comes near the window, so that a long report opens at once.
+const plots = document.querySelectorAll(".plot");
+const observer = new IntersectionObserver(
+  (entries) => entries.forEach((entry) => entry.isIntersecting && draw(entry.target)),
+  { rootMargin: "400px" },
+);
+plots.forEach((plot) => observer.observe(plot));
+addEventListener("beforeprint", () => plots.forEach(draw));
