@@ -33,6 +33,7 @@ _LIBPQ = {
     "tcp_user_timeout": 10_000,
 }
 _SAME_OUTAGE = 30.0  # seconds between two failures, beyond which the second starts a new wait
+_LEFT_ALONE = 2.0  # seconds after a failure in which nothing optional is tried
 _inherited: list[object] = []
 
 
@@ -214,6 +215,24 @@ class Database:
             time.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, 0.5)
 
+    def try_to(self, attempt: Callable[[], T]) -> T | None:
+        """For what can be left to a later call: gives None where `persist` would wait."""
+        if self.is_away:
+            return None
+        started = time.monotonic()
+        for _ in range(2):  # the first try may only find that an idle connection was dropped
+            try:
+                return attempt()
+            except Unavailable as error:
+                self.announce(error)
+                if time.monotonic() - started > 0.5:
+                    break
+        return None
+
+    @property
+    def is_away(self) -> bool:
+        return self._away_since is not None and time.monotonic() - self.failed_at < _LEFT_ALONE
+
     def announce(self, error: Unavailable) -> None:
         """Says once in an outage that it is being waited out. A mere hiccup is not worth a message."""
         since = self._away_since
@@ -221,14 +240,13 @@ class Database:
             self._announced = True
             logger.warning("Waiting for the database %s, for up to %g s: %s", self.name, self.patience, error)
 
+    def once(self, work: Callable[[sa.Connection], T], *, write: bool = False) -> T:
+        with self.transaction(write=write) as connection:
+            return work(connection)
+
     def run(self, work: Callable[[sa.Connection], T], *, write: bool = False) -> T:
         """Persists with a transaction that is safe to repeat."""
-
-        def attempt() -> T:
-            with self.transaction(write=write) as connection:
-                return work(connection)
-
-        return self.persist(attempt)
+        return self.persist(lambda: self.once(work, write=write))
 
     def hurry(self, seconds: float) -> None:
         """Ends, after `seconds`, the waits that have begun by then."""

@@ -1,14 +1,11 @@
 """The writes that cannot wait for a batch: a trial's creation, its start and its end."""
 
 import copy
-import json
 import logging
 import math
-import time
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import sqlalchemy as sa
 from optuna.exceptions import UpdateFinishedTrialError
@@ -25,10 +22,6 @@ logger = logging.getLogger("hpsearch")
 Choice = FrozenTrial | int | None
 
 
-def _now() -> datetime:
-    return datetime.now(UTC).astimezone().replace(tzinfo=None)
-
-
 def _blank(trial_id: int, number: int, like: FrozenTrial | None) -> FrozenTrial:
     """A trial with the state, times and values of `like` and nothing else, or one that starts now."""
     return FrozenTrial(
@@ -37,7 +30,7 @@ def _blank(trial_id: int, number: int, like: FrozenTrial | None) -> FrozenTrial:
         state=like.state if like else TrialState.RUNNING,
         value=None,
         values=_checked(like.values) if like else None,
-        datetime_start=rows.to_local(rows.to_utc(like.datetime_start)) if like else _now(),
+        datetime_start=rows.to_local(rows.to_utc(like.datetime_start)) if like else datetime.now(),
         datetime_complete=rows.to_local(rows.to_utc(like.datetime_complete)) if like else None,
         params={},
         distributions={},
@@ -53,15 +46,15 @@ def _checked(values: Sequence[float] | None) -> list[float] | None:
     return None if values is None else [float(value) for value in values] or None
 
 
-def _started_as(head: Any, started: datetime | None) -> bool:
-    """A start time, to the microsecond, tells a job's own write from another's."""
-    return head is not None and head.datetime_start == rows.to_utc(started)
-
-
 class Lifecycle:
-    def __init__(self, replica: Replica, kept: spool.Spool, watch: owners.HeartbeatWatch) -> None:
+    """A commit may get through while its answer is lost. The next try knows its own write by the trial's
+    start or end time, to the microsecond, and does not repeat it.
+    """
+
+    def __init__(self, replica: Replica, kept: spool.Spool) -> None:
         self._replica, self._database = replica, replica.database
-        self._spool, self._watch = kept, watch
+        self._spool = kept
+        self.job = owners.Job()
 
     def add(self, study_id: int, choose: Callable[[], Choice], *, claim: bool) -> int | None:
         """Inserts or starts what `choose` gives, under the study's lock."""
@@ -87,8 +80,8 @@ class Lifecycle:
                         if claim:
                             replica.claimed.add(id_of(trial))
                             replica.keep_writing()
-                replica.wrote(study_id, changes)
-                replica.build_views()
+                replica.views.wrote(study_id, changes.params)
+                replica.views.build()
                 return id_of(trial)
 
         return self._database.persist(attempt)
@@ -106,7 +99,7 @@ class Lifecycle:
             return None
         if isinstance(choice, int):
             trial, changes = copy.copy(study.trials[choice]), Changes()
-            trial.state, trial.datetime_start = TrialState.RUNNING, _now()
+            trial.state, trial.datetime_start = TrialState.RUNNING, datetime.now()
             rows.update_trial(connection, trial)
         else:
             changes = Changes.of(choice) if choice else Changes()
@@ -115,7 +108,7 @@ class Lifecycle:
             trial = _blank(-1, number, None if claim else choice)
             trial = _blank(rows.insert_trial(connection, study.id, number, trial), number, trial)
         if claim:
-            changes.system_attrs[owners.OWNER] = json.dumps(owners.this_process() | {"trial": id_of(trial)})
+            changes.system_attrs[owners.OWNER] = self.job.signature(id_of(trial))
             rows.write_heartbeats(connection, [id_of(trial)])
         rows.write_changes(connection, {id_of(trial): changes})
         return changes.applied_to(trial), changes
@@ -125,7 +118,7 @@ class Lifecycle:
         study = self._replica.study_of(trial_id)
         if study.trials[trial_id].state.is_finished():
             raise already_finished(study.trials[trial_id])
-        values, now = _checked(values), _now()
+        values, now = _checked(values), datetime.now()
         kept: Path | None = None
 
         def moved() -> FrozenTrial:
@@ -147,6 +140,8 @@ class Lifecycle:
                     kept = self._spool.keep(study.name, moved())
                 raise
 
+        if state.is_finished():
+            self._replica.ending.add(trial_id)
         try:
             done = self._database.persist(attempt)
         except StoreError as error:
@@ -160,6 +155,8 @@ class Lifecycle:
             if kept:
                 spool.discard(kept)
             raise
+        finally:
+            self._replica.ending.discard(trial_id)
         if kept:
             spool.discard(kept)
         return done
@@ -168,14 +165,15 @@ class Lifecycle:
         replica = self._replica
         with self._database.lock:
             if trial_id not in replica.started:  # memory may lack what its owner wrote last
-                with self._database.transaction(write=False) as connection:
-                    replica.pull(connection, study.id)
+                replica.refresh(study.id)
             with replica.writing(trial_id) as (connection, head):
                 if head is None or head.study_id != study.id:
                     raise StoreError(f"The study {study.name!r} was deleted from {self._database.name}.")
                 trial = moved()
                 if trial.state == TrialState.RUNNING:
-                    ours = head.state == trial.state and _started_as(head, trial.datetime_start)
+                    ours = head.state == trial.state and head.datetime_start == rows.to_utc(
+                        trial.datetime_start
+                    )
                     free = head.state == TrialState.WAITING
                 else:
                     trial.datetime_start = rows.to_local(head.datetime_start)
@@ -194,81 +192,15 @@ class Lifecycle:
                     replica.started.discard(trial_id)
                     replica.claimed.discard(trial_id)
             if free or ours:
-                replica.wrote(study.id, Changes())
-                replica.build_views()
+                replica.views.wrote(study.id)
+                replica.views.build()
             elif trial.state.is_finished():
                 raise already_finished(trial)
             return free or ours
 
-    def store_spooled(self, study_id: int, name: str) -> None:
-        """Stores the results that earlier jobs had to leave in files."""
-        for result in self._spool.results(name):
-            self._database.persist(lambda: self._store(study_id, result))  # noqa: B023
-
-    def _store(self, study_id: int, result: spool.Result) -> None:
-        with self._database.transaction(write=True) as connection:
-            head = rows.heads(connection, [result.trial_id], lock=True).get(result.trial_id)
-            if head is None or head.study_id != study_id or not _started_as(head, result.started):
-                return  # it belongs to a study of the same name in another database
-            if head.state == TrialState.RUNNING:
-                trial = _blank(head.trial_id, head.number, None)
-                trial.state, trial.values = result.state, result.values
-                trial.datetime_start, trial.datetime_complete = result.started, result.finished
-                rows.write_changes(connection, {head.trial_id: result.changes})
-                rows.update_trial(connection, trial)
-        if head.state == TrialState.RUNNING:
-            logger.warning("Stored the result of trial %d, which was kept in %s.", head.number, result.path)
-            self._replica.wrote(study_id, result.changes)
-        elif head.datetime_complete != rows.to_utc(result.finished):
-            logger.warning(
-                "Trial %d was ended by another job before its result (%s, values %s) could be stored. See %s.",
-                *(head.number, result.state.name, result.values, spool.set_aside(result.path)),
-            )
-        spool.discard(result.path)
-
-    def lost(self, study_id: int) -> list[FrozenTrial]:
-        replica, database = self._replica, self._database
-        while True:
-            study = database.run(lambda connection: replica.pull(connection, study_id))
-            dead, unseen = self._by_process(study)
-            lapsed, suspected = self._by_heartbeat(unseen)
-            # A job that runs nothing would end, and leave a dead job's trial RUNNING. It can afford to wait.
-            if not suspected or replica.claimed:
-                break
-            time.sleep(min(self._watch.interval, 0.5))
-        if not (dead or lapsed):
-            return []
-        # Read once more: the owner may have stored or spooled a result just before it died.
-        self.store_spooled(study_id, study.name)
-        study = database.run(lambda connection: replica.pull(connection, study_id))
-        with replica.lock:
-            lost = [trial for trial in study.select((TrialState.RUNNING,)) if id_of(trial) in dead | lapsed]
-            replica.withheld.update(map(id_of, lost))
-        return copy.deepcopy(lost)
-
-    def _by_process(self, study: StudyMemory) -> tuple[set[int], set[int]]:
-        """Of other hpsearch jobs' trials: those whose process is gone, and those whose is out of sight."""
-        with self._replica.lock:
-            running = [
-                t for t in study.select((TrialState.RUNNING,)) if id_of(t) not in self._replica.claimed
-            ]
-        me = owners.this_process()
-        alive = {id_of(t): owners.is_alive(owner, me) for t in running if (owner := owners.owner_of(t))}
-        return {i for i in alive if alive[i] is False}, {i for i in alive if alive[i] is None}
-
-    def _by_heartbeat(self, ids: set[int]) -> tuple[set[int], set[int]]:
-        if not ids:
-            return set(), set()
-        # As a write, so that a locked file, which holds up the owner's heartbeat, shows as an outage.
-        return self._database.run(
-            lambda connection: self._watch.judge(
-                rows.read_heartbeats(connection, ids), self._database.failed_at
-            ),
-            write=True,
-        )
-
 
 def _same_start(stored: FrozenTrial, sent: FrozenTrial) -> bool:
     if sent.state == TrialState.WAITING:  # another job may have started it since
-        return stored.number == sent.number and sent.system_attrs.keys() <= stored.system_attrs.keys()
+        queued = Changes.of(sent).system_attrs.items()
+        return stored.number == sent.number and queued <= Changes.of(stored).system_attrs.items()
     return (stored.number, stored.datetime_start) == (sent.number, sent.datetime_start)

@@ -1,12 +1,16 @@
 """Which job runs a trial, and whether that job still lives."""
 
+import json
 import os
 import socket
 import time
+import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from optuna.trial import FrozenTrial
 
@@ -25,31 +29,50 @@ def _started(pid: int) -> int | None:
     return None if fields[0] in (b"Z", b"X") else int(fields[19])
 
 
-def this_process() -> dict[str, Any]:
-    process: dict[str, Any] = {"host": socket.gethostname(), "pid": os.getpid()}
-    try:
+@cache
+def _process(pid: int) -> dict[str, Any]:
+    process: dict[str, Any] = {"host": socket.gethostname(), "pid": pid}
+    with suppress(OSError):  # without /proc, only its heartbeat will tell
         # A pid means the same process only on one boot of one kernel, in one container. The user is part
         # of it because /proc may be mounted to hide other users' processes.
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        if os.readlink("/proc/self") == str(os.getpid()):
+        if os.readlink("/proc/self") == str(pid):
             space = f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
-            process |= {"space": space, "started": _started(os.getpid())}
-    except OSError:
-        pass  # only its heartbeat will tell
+            process |= {"space": space, "started": _started(pid)}
     return process
+
+
+class Job:
+    """One storage from its first claim until it is closed. A process, such as a notebook, may outlive it."""
+
+    _living: ClassVar[set[str]] = set()
+
+    def __init__(self) -> None:
+        self._token = uuid.uuid4().hex[:12]
+
+    def signature(self, trial_id: int) -> str:
+        self._living.add(self._token)
+        return json.dumps(_process(os.getpid()) | {"job": self._token, "trial": trial_id})
+
+    def end(self) -> None:
+        self._living.discard(self._token)
+        self._token = uuid.uuid4().hex[:12]
+
+    @classmethod
+    def is_alive(cls, owner: Mapping[str, Any]) -> bool | None:
+        """None if the owner cannot be seen from here."""
+        me = _process(os.getpid())
+        if "space" not in me or (owner.get("space"), owner.get("host")) != (me["space"], me["host"]):
+            return None
+        if _started(owner["pid"]) != owner["started"]:
+            return False
+        return owner["pid"] != me["pid"] or owner.get("job") in cls._living
 
 
 def owner_of(trial: FrozenTrial) -> dict[str, Any] | None:
     """None unless an hpsearch job claimed this very trial: a retry may carry a copy of the attribute."""
     owner = trial.system_attrs.get(OWNER)
     return owner if isinstance(owner, dict) and owner.get("trial") == id_of(trial) else None
-
-
-def is_alive(owner: Mapping[str, Any], me: Mapping[str, Any]) -> bool | None:
-    """None if the owner cannot be seen from here."""
-    if "space" not in me or (owner.get("space"), owner.get("host")) != (me["space"], me["host"]):
-        return None
-    return bool(_started(owner["pid"]) == owner["started"])
 
 
 class HeartbeatWatch:
@@ -70,7 +93,8 @@ class HeartbeatWatch:
     ) -> tuple[set[int], set[int]]:
         """The trials that have lapsed, and those that look so but are yet to be confirmed."""
         now = time.monotonic()
-        lapsed, suspected = set(), set()
+        lapsed: set[int] = set()
+        suspected: set[int] = set()
         for trial_id, (beat, age) in beats.items():
             last, since = self._seen.get(trial_id, (None, now))
             if last != beat or since <= failed_at:

@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -14,16 +14,18 @@ from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
 from hpsearch.errors import StoreError
-from hpsearch.study.store import rows, schema, views
+from hpsearch.study.store import rows, schema
 from hpsearch.study.store.changes import Changes, parse_distribution
 from hpsearch.study.store.database import Database, Unavailable
 from hpsearch.study.store.memory import StudyMemory
 from hpsearch.study.store.schema import id_of
+from hpsearch.study.store.view_upkeep import ViewUpkeep
 
 logger = logging.getLogger("hpsearch")
 
 FLUSH_SECONDS = 0.25  # the longest that a write stays in memory only
 FRESH_SECONDS = 1.0  # the age beyond which a read first asks for other jobs' news
+CLOSE_SECONDS = 2.0  # how long closing waits for a database that is away
 _UNFINISHED = (TrialState.RUNNING, TrialState.WAITING)
 
 
@@ -50,26 +52,25 @@ class Replica:
         # Lost trials. What is written to one waits for its failure, lest a job that loses the race to
         # fail it leave a mark.
         self.withheld: set[int] = set()
+        self.ending: set[int] = set()  # their result is on its way, and a later write would miss it
         self._pending: dict[int, Changes] = {}
         self._beaten_at = -math.inf
         self._thread: threading.Thread | None = None
-        self._in_views: dict[int, set[str]] = {}  # the parameters that each study's views were built with
-        self._stale_views: set[int] = set()
-        self._views_failed_at = -math.inf
+        self.views = ViewUpkeep(self.database)
 
     # Reading
 
     def study(self, study_id: int) -> StudyMemory:
         study = self.studies.get(study_id)
         if study is None:
-            return self.database.run(lambda connection: self.pull(connection, study_id))
+            return self.database.persist(lambda: self.refresh(study_id))
         # A read never waits for another thread's transaction, nor for a database that is away.
-        due = time.monotonic() - max(study.refreshed_at, self.database.failed_at) > FRESH_SECONDS
+        due = time.monotonic() - study.refreshed_at > FRESH_SECONDS
         if due and self.database.lock.acquire(blocking=False):
             try:
                 if not self.database.busy:
-                    with suppress(StoreError), self.database.transaction(write=False) as connection:
-                        study = self.pull(connection, study_id)
+                    with suppress(StoreError):
+                        study = self.database.try_to(lambda: self.refresh(study_id)) or study
             finally:
                 self.database.lock.release()
         return study
@@ -85,6 +86,9 @@ class Replica:
             raise KeyError(f"No trial has the id {trial_id}.")
 
         return self.database.run(find)
+
+    def refresh(self, study_id: int) -> StudyMemory:
+        return self.database.once(lambda connection: self.pull(connection, study_id))
 
     def pull(self, connection: sa.Connection, study_id: int, *, lock: bool = False) -> StudyMemory:
         """Reads what can have changed: attributes, new trials, and unfinished ones."""
@@ -138,8 +142,7 @@ class Replica:
             if study := self.studies.pop(study_id, None):
                 for trial in study.select(_UNFINISHED):
                     self._release(id_of(trial))
-            self._in_views.pop(study_id, None)
-            self._stale_views.discard(study_id)
+            self.views.forget(study_id)
 
     # Writing
 
@@ -170,7 +173,7 @@ class Replica:
         study = self.study_of(trial_id)
         with self.lock:
             trial = study.trials[trial_id]
-            if trial.state.is_finished():
+            if trial.state.is_finished() or trial_id in self.ending:
                 raise already_finished(trial)
             self.check(study, changes)
             if not changes.params.keys().isdisjoint(trial.params):
@@ -193,7 +196,8 @@ class Replica:
                         ids = self._pending.keys() - (self.withheld - {trial_id})
                         batch = {i: self._pending.pop(i) for i in ids}
                         beating = set(self.claimed) if self._heartbeat_is_due() else set()
-                    heads = rows.heads(connection, (ids | beating | {trial_id}) - {None}, lock=True)
+                    wanted = ids | beating | (set() if trial_id is None else {trial_id})
+                    heads = rows.heads(connection, wanted, lock=True)
                     open_ids = {i for i, head in heads.items() if not head.state.is_finished()}
                     rows.write_changes(connection, {i: batch[i] for i in sorted(ids & open_ids)})
                     rows.write_heartbeats(connection, beating & open_ids)
@@ -207,14 +211,14 @@ class Replica:
             if beating:
                 self._beaten_at = time.monotonic()
             for i in ids & open_ids:
-                self.wrote(heads[i].study_id, batch[i])
+                self.views.wrote(heads[i].study_id, batch[i].params)
 
     def flush(self) -> None:
         with self.database.lock:
             if self._is_ahead() or self._heartbeat_is_due():
                 with self.writing():
                     pass
-            self.build_views()
+            self.views.build()
 
     def _is_ahead(self) -> bool:
         with self.lock:
@@ -229,10 +233,19 @@ class Replica:
                 self._thread = threading.Thread(target=self._write_on, name="hpsearch-store", daemon=True)
                 self._thread.start()
 
-    def stop_writing(self) -> None:
-        with self.lock:
-            self._thread = None
-            self.claimed.clear()
+    def close(self) -> None:
+        self.database.hurry(CLOSE_SECONDS)
+        try:
+            self.database.persist(self.flush)
+            self.views.build(last_try=True)
+        except StoreError as error:
+            logger.warning("The latest progress of unfinished trials was not stored. %s", error)
+        finally:
+            with self.lock:
+                self._thread = None
+                self.claimed.clear()
+                self._pending.clear()
+            self.database.disconnect()
 
     def _write_on(self) -> None:
         """The background thread. It ends when idle, so that it keeps no unused storage alive."""
@@ -254,37 +267,6 @@ class Replica:
                 if not complained:
                     logger.warning("The progress of running trials is not being stored. %s", error)
                 complained = True
-
-    # Views
-
-    def wrote(self, study_id: int, changes: Changes) -> None:
-        known = self._in_views.get(study_id)
-        if known is None or not changes.params.keys() <= known:
-            self._in_views[study_id] = {*(known or ()), *changes.params}
-            self._stale_views.add(study_id)
-
-    def build_views(self, *, last_try: bool = False) -> None:
-        """In a transaction of their own, so that a failure costs no result."""
-        if not self._stale_views or (time.monotonic() - self._views_failed_at < 60 and not last_try):
-            return
-        with self.database.lock:
-            for study_id in sorted(self._stale_views):
-                if self.change_views(lambda connection: views.build_views(connection, study_id)):  # noqa: B023
-                    self._stale_views.discard(study_id)
-
-    def change_views(self, change: Callable[[sa.Connection], None]) -> bool:
-        try:
-            with self.database.transaction(write=True) as connection:
-                schema.lock_definitions(connection)
-                if not self.database.is_sqlite:
-                    connection.exec_driver_sql("SET LOCAL lock_timeout = '200ms'")
-                change(connection)
-        except Exception as error:
-            if self._views_failed_at == -math.inf:
-                logger.warning("The SQL views may be out of date; the trials are not affected. %s", error)
-            self._views_failed_at = time.monotonic()
-            return False
-        return True
 
 
 def _is_row_of(head: Any, trial: FrozenTrial) -> bool:

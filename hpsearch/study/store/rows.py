@@ -57,7 +57,8 @@ def to_utc(local: datetime | None) -> datetime | None:
 
 
 def to_local(utc: datetime | None) -> datetime | None:
-    return utc and utc.replace(tzinfo=UTC).astimezone().replace(tzinfo=None)
+    # Unlike `astimezone`, this marks the hour that repeats when clocks go back, so `to_utc` undoes it.
+    return utc and datetime.fromtimestamp(utc.replace(tzinfo=UTC).timestamp())
 
 
 def _encode(value: float) -> tuple[float | None, str]:

@@ -73,7 +73,9 @@ class Spool:
                     json.dump(record, file, default=datetime.isoformat)
                     file.flush()
                     os.fsync(file.fileno())
-                return partial.replace(path)
+                partial.replace(path)
+                _sync(folder)
+                return path
             except OSError:
                 discard(partial)
         return None
@@ -96,6 +98,13 @@ class Spool:
                 pass  # another job has just stored it
             except (OSError, ValueError, KeyError, TypeError) as error:
                 logger.warning("Cannot read the kept result %s: %r", set_aside(path), error)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    with suppress(OSError):  # some file systems cannot sync a folder
+        os.fsync(descriptor)
+    os.close(descriptor)
 
 
 def discard(path: Path) -> None:

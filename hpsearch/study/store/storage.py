@@ -1,13 +1,11 @@
 """`hpsearch.Storage`: Optuna's storage interface, and the few calls that jobs need to share a study."""
 
-import atexit
 import copy
+import itertools
 import json
 import logging
-import os
 import time
 import uuid
-import weakref
 from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,17 +18,17 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from hpsearch.errors import StoreError, UsageError
-from hpsearch.study.store import rows, schema, views
+from hpsearch.study.store import process_hooks, rows, schema
 from hpsearch.study.store.changes import Changes
 from hpsearch.study.store.database import Conflict, Database, describe, parse
 from hpsearch.study.store.lifecycle import Lifecycle
 from hpsearch.study.store.owners import HeartbeatWatch
+from hpsearch.study.store.recovery import Recovery
 from hpsearch.study.store.replica import Replica
 from hpsearch.study.store.spool import Spool
 from hpsearch.study.store.urls import normalize, redact
 
 logger = logging.getLogger("hpsearch")
-_open: "weakref.WeakSet[Storage]" = weakref.WeakSet()
 
 
 class Storage(BaseStorage):
@@ -58,8 +56,9 @@ class Storage(BaseStorage):
             self._database.disconnect()
             raise
         self._replica = Replica(self._database, watch.interval)
-        self._lifecycle = Lifecycle(self._replica, Spool(spool), watch)
-        _open.add(self)
+        self._lifecycle = Lifecycle(self._replica, Spool(spool))
+        self._recovery = Recovery(self._replica, Spool(spool), watch)
+        process_hooks.watch(self._replica)
 
     def _set_up(self) -> None:
         database, revision, tries = self._database, None, 0
@@ -101,11 +100,11 @@ class Storage(BaseStorage):
         If another host's heartbeat looks lapsed while this job runs no trial, the call takes up to 15 s
         to make sure. Otherwise it returns at once, and a later call has the answer.
         """
-        return self._lifecycle.lost(study_id)
+        return self._recovery.lost(study_id)
 
     def refresh(self, study_id: int) -> None:
-        """Picks up other jobs' trials and the study's attributes now."""
-        self._database.run(lambda connection: self._replica.pull(connection, study_id))
+        """Picks up other jobs' trials and the study's attributes now, unless the database is away."""
+        self._database.try_to(lambda: self._replica.refresh(study_id))
 
     def flush(self) -> None:
         """Commits every write so far."""
@@ -116,15 +115,8 @@ class Storage(BaseStorage):
 
         If the database is away, this and every other thread's wait for it end within seconds.
         """
-        self._database.hurry(2.0)
-        try:
-            self.flush()
-            self._replica.build_views(last_try=True)
-        except StoreError as error:
-            logger.warning("The latest progress of unfinished trials was not stored. %s", error)
-        finally:
-            self._replica.stop_writing()
-            self._database.disconnect()
+        self._replica.close()
+        self._lifecycle.job.end()
 
     # Studies
 
@@ -149,18 +141,18 @@ class Storage(BaseStorage):
         with self._database.lock:
             self._database.run(lambda connection: rows.delete_study(connection, study_id), write=True)
             self._replica.forget(study_id)
-            self._replica.change_views(lambda connection: views.drop_study_view(connection, name))
+            self._replica.views.drop(name)
 
     def get_study_id_from_name(self, study_name: str) -> int:
         found = self._database.run(lambda connection: rows.study_ids(connection, study_name))
         if not found:
             raise KeyError(f"No study is named {study_name!r}.")
         try:
-            self._lifecycle.store_spooled(found[0], study_name)
+            self._recovery.store_spooled(found[0], study_name)
         except StoreError as error:  # someone who may only read can still do so
             logger.warning("A result that an earlier run kept in a file is still not stored. %s", error)
         if found[0] in self._replica.studies:
-            self.refresh(found[0])
+            self._database.persist(lambda: self._replica.refresh(found[0]))
         return found[0]
 
     def get_study_name_from_id(self, study_id: int) -> str:
@@ -269,9 +261,11 @@ class Storage(BaseStorage):
         if trial_number >= self.get_n_trials(study_id):
             self.refresh(study_id)
         trials = self._replica.study(study_id).select()
-        if not 0 <= trial_number < len(trials):
-            raise KeyError(f"The study with the id {study_id} has no trial {trial_number}.")
-        return schema.id_of(trials[trial_number])
+        # Its place is its number, unless someone has deleted rows.
+        for trial in itertools.chain(trials[trial_number : trial_number + 1], trials):
+            if trial.number == trial_number:
+                return schema.id_of(trial)
+        raise KeyError(f"The study with the id {study_id} has no trial {trial_number}.")
 
     def get_best_trial(self, study_id: int) -> FrozenTrial:
         study = self._replica.study(study_id)
@@ -299,18 +293,3 @@ def _optunas_own(url: str) -> RDBStorage:
         redact(url),
     )
     return storage
-
-
-@atexit.register
-def _close_all() -> None:
-    for storage in list(_open):
-        storage.close()
-
-
-def _after_fork() -> None:
-    for storage in _open:
-        storage._database.leave_to_parent()
-        storage._replica.reset()
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -6,9 +6,9 @@ from importlib.util import find_spec
 from hpsearch.errors import UsageError
 
 _POSTGRES = re.compile(r"^postgres(ql(\+psycopg)?)?://")
-_SECRET_OPTION = re.compile(r"([?&;][\w.]*(?:password|passwd|pwd|secret|token|odbc_connect)=)[^&]*", re.I)
+_SECRET_OPTION = re.compile(r"(?:password|passwd|pwd|secret|token|odbc_connect)=([^&]*)", re.I)
 # Up to the last "@", so that a password which should have been percent-encoded is hidden whole.
-_PASSWORD = re.compile(r"^((?:[^:/]*:/+)?[^:/]*:)(?!//).*@", re.S)
+_PASSWORD = re.compile(r"(?:[\w+]*:?/+)?+[^:/]*:(.*)@", re.S)
 
 
 def normalize(url: str) -> str:
@@ -22,6 +22,13 @@ def normalize(url: str) -> str:
 
 def redact(url: str) -> str:
     """The URL without its password, fit to print or store. It need not be well formed."""
-    if url.startswith(("sqlite:", "sqlite+pysqlite:")):
+    if url.startswith(("sqlite:///", "sqlite+pysqlite:///")):
         return url
-    return _PASSWORD.sub(r"\1***@", _SECRET_OPTION.sub(r"\1***", url))
+    # The two kinds overlap where an "@" follows "password=", and then both are hidden.
+    matches = filter(None, [_PASSWORD.match(url), *_SECRET_OPTION.finditer(url)])
+    shown, hidden_to = "", 0
+    for start, end in sorted(match.span(1) for match in matches):
+        if start > hidden_to:
+            shown += f"{url[hidden_to:start]}***"
+        hidden_to = max(hidden_to, end)
+    return shown + url[hidden_to:]

@@ -1,0 +1,57 @@
+"""When the SQL views are built: after a commit and apart from it, so that a failure costs no result."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import sqlalchemy as sa
+
+from hpsearch.study.store import views
+from hpsearch.study.store.database import Database, Unavailable
+
+logger = logging.getLogger("hpsearch")
+_RETRY_SECONDS = 60.0
+
+
+class ViewUpkeep:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._known: dict[int, set[str]] = {}  # for each study, the parameters written from here
+        self._stale: set[int] = set()
+        self._failed_at = -math.inf
+
+    def wrote(self, study_id: int, params: Iterable[str] = ()) -> None:
+        known = self._known.get(study_id)
+        if known is None or not known.issuperset(params):
+            self._known[study_id] = {*(known or ()), *params}
+            self._stale.add(study_id)
+
+    def forget(self, study_id: int) -> None:
+        self._known.pop(study_id, None)
+        self._stale.discard(study_id)
+
+    def build(self, *, last_try: bool = False) -> None:
+        resting = self._database.is_away or time.monotonic() - self._failed_at < _RETRY_SECONDS
+        if not self._stale or (resting and not last_try):
+            return
+        with self._database.lock:
+            for study_id in sorted(self._stale):
+                if self._change(partial(views.build_views, study_id=study_id), last_try):
+                    self._stale.discard(study_id)
+
+    def drop(self, study_name: str) -> None:
+        self._change(partial(views.drop_study_view, study_name=study_name), last_try=True)
+
+    def _change(self, change: Callable[[sa.Connection], None], last_try: bool) -> bool:
+        try:
+            self._database.once(change, write=True)
+        except Exception as error:
+            if isinstance(error, Unavailable) and not last_try:
+                return False  # a later write tries again
+            if self._failed_at == -math.inf:
+                logger.warning("The SQL views may be out of date; the trials are not affected. %s", error)
+            self._failed_at = time.monotonic()
+            return False
+        return True
