@@ -102,9 +102,10 @@ def _identity() -> str:
 def _is_foreign(told: Place) -> bool:
     """Whether the launcher is sure not to work with the library that mpi4py is about to load."""
     # The public way to ask, `MPI.get_vendor`, comes after the import that starts MPI.
-    from mpi4py import _mpiabi  # type: ignore[attr-defined]
+    from mpi4py import _mpiabi
 
-    abi = _mpiabi._get_mpiabi_suffix("mpi4py.MPI")  # None if mpi4py was built from source
+    # It is None if mpi4py was built from source.
+    abi = _mpiabi._get_mpiabi_suffix("mpi4py.MPI")  # type: ignore[attr-defined]
     if told.launcher == "openmpi":
         return bool(abi == ".mpich")
     return told.launcher == "hydra" and "MPI_LOCALNRANKS" in os.environ and abi == ".openmpi"

@@ -54,7 +54,7 @@ def launch(
     library = find_library()
     mpirun = str(find_launcher(library))
 
-    environ = {"PYTHONUNBUFFERED": "1", **os.environ, "HPSEARCH_STARTED": repr(time.time())}
+    environ = {**os.environ, "HPSEARCH_STARTED": repr(time.time())}
     launcher.forget_place(environ)
     with tempfile.NamedTemporaryFile(prefix="hpsearch-status-") as status_file, _caught_signals() as signals:
         notes = Path(status_file.name)
@@ -69,7 +69,7 @@ def launch(
         # Open MPI's launcher kills its ranks when asked to end. MPICH's only passes the request on, but its
         # daemons kill them when it dies.
         last_signal = signal.SIGTERM if library.is_open_mpi else signal.SIGKILL
-        fruitless = 0
+        fruitless, started = 0, not counts
         while True:
             notes.write_bytes(b"")
             status = _Attempt(words, environ, last_signal, notes).wait(signals)
@@ -82,6 +82,11 @@ def launch(
                 return status
             if signals:
                 return 128 + signals[0]
+            if not (started := started or noted.started):
+                raise UsageError(
+                    f"The ranks did not start on {', '.join(counts)}. Each host needs ssh with no password, "
+                    f"and {sys.executable} at the same path."
+                )
             fruitless = 0 if noted.progress else fruitless + 1
             if fruitless == _ATTEMPTS:
                 log.error(

@@ -12,6 +12,11 @@ NOTE_START = b"\0hpsearch:"
 NOTE = re.compile(re.escape(NOTE_START) + rb"([\w ]+\n)")
 
 
+def note_start() -> None:
+    """The ranks have found each other."""
+    _note("start")
+
+
 def note_progress() -> None:
     """A trial was stored as finished, recovered or given up on."""
     _note("progress")
@@ -36,6 +41,7 @@ def _note(text: str) -> None:
 
 @dataclass(frozen=True)
 class Notes:
+    started: bool
     progress: bool
     exit: int | None
 
@@ -43,4 +49,4 @@ class Notes:
 def read_notes(path: Path) -> Notes:
     lines = path.read_text().splitlines()
     exits = [int(line.removeprefix("exit ")) for line in lines if line.startswith("exit ")]
-    return Notes("progress" in lines, exits[-1] if exits else None)
+    return Notes("start" in lines, "progress" in lines, exits[-1] if exits else None)

@@ -1,12 +1,16 @@
 """Who the ranks are: their hosts, their GPUs and cores, and how they pack into groups."""
 
+import io
 import logging
 import socket
+import sys
 from dataclasses import dataclass
 
 from hpsearch.collectives import launcher
 from hpsearch.collectives.library import MPI
 from hpsearch.dist import _gpus, _threads
+from hpsearch.dist._launch_status import note_start
+from hpsearch.dist._liveness import watch_hosts
 from hpsearch.dist._placement import pack, position, ranks_by_host
 
 log = logging.getLogger("hpsearch")
@@ -81,6 +85,10 @@ def _survey(comm: MPI.Intracomm) -> World:
     place = launcher.place()
     if place and (problem := launch_problem(place, MPI.COMM_WORLD.size, library_name())):
         place.refuse(problem)
+    if place and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(
+            line_buffering=True
+        )  # it is a pipe, where a script's lines would wait for hours
 
     seen, cores = _gpus.visible().uuids, _threads.cores()
     held = _first.gpus[_first.rank] if _first else None
@@ -90,6 +98,11 @@ def _survey(comm: MPI.Intracomm) -> World:
         held = seen[partial.local_rank % len(seen)]
     everyone = comm.allgather((socket.gethostname(), seen, held, cores))
     hosts, all_seen, all_held, all_cores = zip(*everyone, strict=True)
+
+    if not _first:
+        watch_hosts(comm, hosts)
+        if comm.rank == 0:
+            note_start()
 
     gpus = _gpus.choose(hosts, all_seen, all_held)
     if comm.rank == 0 and not _first and (shared := _gpus.sharing(hosts, gpus)):
