@@ -80,7 +80,7 @@ class Database:
         self.name = redact(url)
         self.patience = seconds_from_environment("HPSEARCH_STORE_PATIENCE", 600)
         self.lock = threading.RLock()
-        self.busy = False  # in a transaction; for the holder of `lock` to read
+        self.busy = False  # some thread is in a transaction
         self.failed_at = -math.inf
         self._away_since: float | None = None
         self._announced = False
@@ -231,7 +231,8 @@ class Database:
 
     @property
     def is_away(self) -> bool:
-        return self._away_since is not None and time.monotonic() - self.failed_at < _LEFT_ALONE
+        """Whether it failed a moment ago, or another thread is finding out if it is back."""
+        return self._away_since is not None and (self.busy or time.monotonic() - self.failed_at < _LEFT_ALONE)
 
     def announce(self, error: Unavailable) -> None:
         """Says once in an outage that it is being waited out. A mere hiccup is not worth a message."""

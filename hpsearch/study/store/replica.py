@@ -54,6 +54,7 @@ class Replica:
         self.withheld: set[int] = set()
         self.ending: set[int] = set()  # their result is on its way, and a later write would miss it
         self._pending: dict[int, Changes] = {}
+        self._gave_up = False  # closing failed, and nothing was written since: it need not fail again
         self._beaten_at = -math.inf
         self._thread: threading.Thread | None = None
         self.views = ViewUpkeep(self.database)
@@ -229,6 +230,7 @@ class Replica:
 
     def keep_writing(self) -> None:
         with self.lock:
+            self._gave_up = False
             if self._thread is None:
                 self._thread = threading.Thread(target=self._write_on, name="hpsearch-store", daemon=True)
                 self._thread.start()
@@ -236,15 +238,16 @@ class Replica:
     def close(self) -> None:
         self.database.hurry(CLOSE_SECONDS)
         try:
-            self.database.persist(self.flush)
-            self.views.build(last_try=True)
+            if not self._gave_up:
+                self.database.persist(self.flush)
+                self.views.build(last_try=True)
         except StoreError as error:
+            self._gave_up = True
             logger.warning("The latest progress of unfinished trials was not stored. %s", error)
         finally:
             with self.lock:
                 self._thread = None
                 self.claimed.clear()
-                self._pending.clear()
             self.database.disconnect()
 
     def _write_on(self) -> None:
