@@ -13,7 +13,7 @@ def command(target: TargetArgument, study: StudyOption = None, as_json: JsonOpti
     from hpsearch.results.snapshot import to_json
     from hpsearch.results.target import resolve
 
-    snapshot = read(resolve(target, study))
+    snapshot = read(resolve(target, study), all_params=False)
     if as_json:
         records = [rows.record(snapshot, trial) for trial in snapshot.best]
         print(to_json(records if len(snapshot.directions) > 1 else next(iter(records), None)))

@@ -17,7 +17,7 @@ def command(
     from hpsearch.results.snapshot import to_json
     from hpsearch.results.target import resolve
 
-    snapshot = read(resolve(target, study), steps=[number])
+    snapshot = read(resolve(target, study), steps=[number], all_params=False)
     trial = snapshot.trial(number)
     if as_json:
         print(to_json(rows.record(snapshot, trial, steps=True)))

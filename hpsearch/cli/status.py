@@ -18,6 +18,8 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Show a study's progress, best and running trials."""
+    from rich.console import Console
+
     from hpsearch.results import terminal
     from hpsearch.results.progress import measure, status_record
     from hpsearch.results.reading import read
@@ -29,17 +31,17 @@ def command(
     shown = None
     while True:
         started = time.monotonic()
-        snapshot = read(source, steps="running")
+        snapshot = read(source, steps="running", all_params=False)
         progress = measure(snapshot, source)
         if redraws:
-            typer.clear()
+            Console().clear()
         # A log gets an entry when a trial starts or ends, and not every two seconds.
         if redraws or snapshot.counts() != shown:
             if as_json:
                 print(to_json(status_record(snapshot, progress), indent=None if watch else 2), flush=True)
             else:
-                gap = [""] if shown and not redraws else []
-                print(*gap, *terminal.status(snapshot, progress), sep="\n", flush=True)
+                gap = "\n" if shown and not redraws else ""
+                print(gap + "\n".join(terminal.status(snapshot, progress)), flush=True)
         shown = snapshot.counts()
         if not watch or progress.is_done:
             return

@@ -4,6 +4,7 @@ import json
 import math
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import optuna
@@ -17,12 +18,13 @@ from hpsearch.results.reading import read
 from hpsearch.results.snapshot import Snapshot
 from hpsearch.results.target import Target
 from hpsearch.study.file import scalars
+from hpsearch.study.file.spec import DECODED
 from hpsearch.study.records import STOP
 
 
 def stop(target: Target) -> int:
     """Asks the jobs now running to stop, and returns how many trials they run."""
-    study = read(target)
+    study = read(target, all_params=False)
     with target.storage() as storage:
         storage.set_study_system_attr(study.study_id, STOP, uuid.uuid4().hex)
     return study.counts()["running"]
@@ -31,7 +33,12 @@ def stop(target: Target) -> int:
 def enqueue(target: Target, assignments: Sequence[str], *, force: bool = False) -> int:
     """Adds a waiting trial from `name=value` texts, and returns its number."""
     study = read(target)
-    space = _known_space(study, target)
+    spaces = [trial.distributions for trial in study.trials]
+    if (file := target.loaded_study_file) and file.name == study.name:
+        spaces.append(file.space)
+        decoded = study.system_attrs.get(DECODED, {}) | file.decoded
+        study = replace(study, system_attrs=study.system_attrs | {DECODED: decoded})
+    space = _merged(spaces)
     params: dict[str, Any] = {}
     problems = []
     for assignment in assignments:
@@ -56,11 +63,8 @@ def enqueue(target: Target, assignments: Sequence[str], *, force: bool = False) 
         return storage.get_trial_number_from_id(storage.create_new_trial(study.study_id, waiting))
 
 
-def _known_space(study: Snapshot, target: Target) -> dict[str, list[BaseDistribution]]:
+def _merged(spaces: list[dict[str, BaseDistribution]]) -> dict[str, list[BaseDistribution]]:
     """Every distribution that a parameter has had, since a range may depend on other parameters."""
-    spaces = [trial.distributions for trial in study.trials]
-    if (file := target.loaded_study_file) and file.name == study.name:
-        spaces.append(file.space)
     known: dict[str, dict[int, BaseDistribution]] = {}
     for space in spaces:
         for name, distribution in space.items():

@@ -36,7 +36,7 @@ def brief(value: Any, digits: int = 4) -> str:
 
 def duration(seconds: float) -> str:
     if seconds < 59.95:
-        return f"{seconds:.2f}s" if seconds < 1 else f"{seconds:.1f}s"
+        return f"{seconds:.3f}s" if seconds < 1 else f"{seconds:.1f}s"
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     if hours >= 48:

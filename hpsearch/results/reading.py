@@ -1,4 +1,4 @@
-"""Reads a snapshot of a study, with one query a table. Unlike a storage, it leaves out unwanted reports.
+"""Reads a snapshot of a study, with one query a table. Unlike a storage, it leaves out what is unwanted.
 
 The queries share no transaction, so that a running job never waits for all of them. Trials are read first:
 a finished trial never changes, and a running one is at worst shown with a newer report.
@@ -25,16 +25,19 @@ Steps = Literal["all", "running"] | Sequence[int]
 _NOT_FINITE = {"INF_POS": math.inf, "INF_NEG": -math.inf, "NAN": math.nan}
 
 
-def read(target: Target, *, steps: Steps = ()) -> Snapshot:
-    """The study, with the reports of all trials, the running ones, or those with the given numbers."""
+def read(target: Target, *, steps: Steps = (), all_params: bool = True) -> Snapshot:
+    """The study, with the reports of all trials, the running ones, or those with the given numbers.
+
+    Parameters are most of the work. Without `all_params`, only those trials and the best have theirs.
+    """
     with target.connect() as connection:
-        return _snapshot(connection, *target.find_study(connection), steps)
+        return _snapshot(connection, *target.find_study(connection), steps, all_params)
 
 
 def read_all(target: Target) -> Iterator[Snapshot]:
     with target.connect() as connection:
         for study_id, name in rows.studies(connection):
-            yield _snapshot(connection, study_id, name, ())
+            yield _snapshot(connection, study_id, name, steps=(), all_params=False)
 
 
 def chosen_trial(given: str, number: int | None = None, study_name: str | None = None) -> FrozenTrial:
@@ -55,11 +58,12 @@ def chosen_trial(given: str, number: int | None = None, study_name: str | None =
     return study.best[0]
 
 
-def _snapshot(connection: Connection, study_id: int, name: str, steps: Steps) -> Snapshot:
+def _snapshot(connection: Connection, study_id: int, name: str, steps: Steps, all_params: bool) -> Snapshot:
     def details(table: str, columns: str, rest: str = "") -> Iterator[tuple[FrozenTrial, Any]]:
         query = f"SELECT trial_id, {columns} FROM {table} d JOIN trials USING (trial_id)"
-        found = connection.execute(text(f"{query} WHERE study_id = :study {rest}"), {"study": study_id}).all()
-        return ((trials[row[0]], row) for row in found if row[0] in trials)
+        found = connection.execute(text(f"{query} WHERE study_id = :study {rest}"), {"study": study_id})
+        # In small batches, since 100,000 live rows would keep the garbage collector busy.
+        return ((trials[row[0]], row) for batch in found.partitions(200) for row in batch if row[0] in trials)
 
     trials = {
         head.trial_id: FrozenTrial(
@@ -81,18 +85,15 @@ def _snapshot(connection: Connection, study_id: int, name: str, steps: Steps) ->
     for trial, (_, value, kind) in details("trial_values", "value, value_type", "ORDER BY objective"):
         if trial.state.is_finished():
             trial.values = [*(trial.values or ()), _NOT_FINITE.get(kind, value)]
-    parse = cache(json_to_distribution)
-    parameters = details("trial_params", "param_name, param_value, distribution_json", "ORDER BY param_id")
-    for trial, (_, key, value, distribution_json) in parameters:
-        trial.distributions[key] = distribution = parse(distribution_json)
-        trial.params[key] = distribution.to_external_repr(value)
     for trial, (_, key, value) in details("trial_user_attributes", "d.key, value_json"):
         trial.user_attrs[key] = json.loads(value)
     for trial, (_, key, value) in details("trial_system_attributes", "d.key, value_json"):
         trial.system_attrs[key] = json.loads(value)
     if steps:
         columns = "step, intermediate_value, intermediate_value_type"
-        for trial, (_, step, value, kind) in details("trial_intermediate_values", columns, _only(steps)):
+        for trial, (_, step, value, kind) in details(
+            "trial_intermediate_values", columns, f"AND {_only(steps)}"
+        ):
             trial.intermediate_values[step] = _NOT_FINITE.get(kind, value)
 
     unfinished = [
@@ -100,7 +101,7 @@ def _snapshot(connection: Connection, study_id: int, name: str, steps: Steps) ->
     ]
     ages = {trials[key].number: age for key, (_, age) in rows.read_heartbeats(connection, unfinished).items()}
     taken = datetime.now()
-    return Snapshot(
+    study = Snapshot(
         study_id=study_id,
         name=name,
         directions=rows.directions(connection, study_id),
@@ -110,8 +111,17 @@ def _snapshot(connection: Connection, study_id: int, name: str, steps: Steps) ->
         taken=taken,
     )
 
+    best = [] if all_params else [trial.number for trial in study.best]
+    wanted = "" if all_params else f"AND ({_only(steps)} OR {_only(best)})"
+    parse = cache(json_to_distribution)
+    columns = "param_name, param_value, distribution_json"
+    for trial, (_, key, value, encoded) in details("trial_params", columns, f"{wanted} ORDER BY param_id"):
+        trial.distributions[key] = distribution = parse(encoded)
+        trial.params[key] = distribution.to_external_repr(value)
+    return study
 
-def _only(steps: Steps) -> str:
-    if isinstance(steps, str):
-        return "AND state = 'RUNNING'" if steps == "running" else ""
-    return f"AND number IN ({', '.join(f'{number:d}' for number in steps)})"
+
+def _only(trials: Steps) -> str:
+    if isinstance(trials, str):
+        return "state = 'RUNNING'" if trials == "running" else "1 = 1"
+    return f"number IN ({', '.join(f'{number:d}' for number in trials)})" if trials else "1 = 0"

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import deque
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -111,13 +112,13 @@ class Snapshot:
     def failures(self) -> list["FailureGroup"]:
         """Failed and interrupted trials by cause: failures first, and the most common first."""
         groups: dict[tuple[str, str], FailureGroup] = {}
-        for trial in self.in_state(TrialState.FAIL):
+        for trial in reversed(self.in_state(TrialState.FAIL)):
             record = trial.system_attrs.get(FAILURE) or {}
             kind = record.get("kind", "unknown")
             cause = record.get("cause") or headline(trial) or "no reason was stored"
             # Causes that differ only in their figures ("tried to allocate 20 MiB") are one cause.
             key = kind, re.sub(r"\b\d[\d.]*", "0", cause)
-            groups.setdefault(key, FailureGroup(kind, cause, [])).trials.append(trial)
+            groups.setdefault(key, FailureGroup(kind, cause, deque())).trials.appendleft(trial)
         return sorted(groups.values(), key=lambda group: (group.kind in INTERRUPTIONS, -len(group.trials)))
 
     def seconds(self, trial: FrozenTrial) -> float | None:
@@ -132,8 +133,8 @@ class Snapshot:
 @dataclass(frozen=True)
 class FailureGroup:
     kind: str
-    cause: str
-    trials: list[FrozenTrial]
+    cause: str  # of the latest trial
+    trials: deque[FrozenTrial]
 
 
 def is_feasible(trial: FrozenTrial) -> bool:

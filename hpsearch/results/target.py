@@ -89,7 +89,7 @@ class Target:
         rows = connection.execute(text("SELECT study_name, study_id FROM studies ORDER BY study_id"))
         ids = {name: study_id for name, study_id in rows}
         name = next(iter(ids)) if self.study_name is None and len(ids) == 1 else self.study_name
-        if name in ids:
+        if name is not None and name in ids:
             return ids[name], name
         if not ids:
             raise UsageError(f"{self} holds no studies yet.")

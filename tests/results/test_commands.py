@@ -1,10 +1,16 @@
 """What `status`, `trials`, `best`, `show` and `export` print."""
 
 import csv
+import functools
 import io
 import math
+import os
+import pty
 import random
+import signal
 import sqlite3
+import subprocess
+import sys
 import time
 
 import optuna
@@ -30,6 +36,7 @@ def test_status(cli, mnist):
     assert "2  OutOfMemoryError: tried to allocate" in text
     status = cli("status", mnist, "--json").json
     (running,) = status["running"]
+    assert (running["params"]["lr"], status["best"][0]["params"]["lr"]) == (0.011, 0.003)
     assert status["seconds_left"] == pytest.approx(4 * 60 + max(0, 60 - running["seconds"]), abs=0.01)
     assert [failure["trials"] for failure in status["failures"]] == [[5, 6], [7]]
 
@@ -53,6 +60,23 @@ def test_watch_prints_each_change_and_ends_with_the_study(cli, own_mnist, monkey
     monkeypatch.setattr(time, "sleep", lambda seconds: execute(own_mnist, next(changes)))
     text = cli("status", own_mnist, "--watch").out
     assert text.count("Study") == 2 and "12 of 12, finished" in text and "\x1b" not in text
+
+
+def test_watch_redraws_on_a_terminal_until_ctrl_c(mnist):
+    screen, terminal = pty.openpty()
+    command = [sys.executable, "-m", "hpsearch", "status", mnist, "--watch"]
+    # A test run that was started in the background passes on an ignored SIGINT.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        command, stdout=terminal, env=os.environ | {"TERM": "xterm"}, preexec_fn=heed
+    ) as watch:
+        os.close(terminal)
+        seen = b""
+        while seen.count(b"Failures") < 2:
+            seen += os.read(screen, 4096)
+        watch.send_signal(signal.SIGINT)
+    os.close(screen)
+    assert (seen.count(b"\x1b[2J"), watch.returncode) == (2, 130)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
-"""The commands that write: `enqueue`, `stop`, `drop-views` and `dashboard`."""
+"""The commands that write (`enqueue`, `stop`, `drop-views`, `dashboard`), and the manual's SQL."""
 
 import json
+import re
 import socket
 import sqlite3
 import subprocess
@@ -16,6 +17,7 @@ from alembic.operations import Operations
 import hpsearch
 from hpsearch.study.records import STOP
 from hpsearch.study.store.urls import normalize
+from hpsearch.study.store.views import build_views
 from tests.results.studies import SPACE, add, new_study, write_mnist
 
 
@@ -146,3 +148,15 @@ def test_dashboard_on_a_port_in_use(cli, mnist):
         assert (
             "another with --port" in cli("dashboard", mnist, "--port", taken.getsockname()[1], status=2).err
         )
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_the_manuals_queries(database, request, tmp_path):
+    url = f"sqlite:///{tmp_path}/a.db" if database == "sqlite" else request.getfixturevalue("postgres_url")
+    study = write_mnist(url, tmp_path)
+    manual = (request.config.rootpath / "docs/results.md").read_text()
+    with sqlalchemy.create_engine(normalize(url), poolclass=sqlalchemy.NullPool).begin() as connection:
+        build_views(connection, study._study_id)
+        results = [connection.exec_driver_sql(query).all() for query in re.findall(r"(?m)^select .*", manual)]
+    assert [len(rows) for rows in results] == [3, 3, 3, 3, 1]
+    assert [row.number for row in results[0]] == [4, 2, 0]

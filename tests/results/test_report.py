@@ -97,6 +97,8 @@ def test_several_objectives_a_conditional_space_and_markup_in_every_text(report)
     front = section(page, "Pareto front")
     assert front.locator("td:first-child").all_inner_texts() == ["0", "1", "2"]
     assert front.locator(".scatterlayer .point").count() == 6
+    traces = front.locator(".plot").evaluate("plot => plot.data.map(trace => [trace.name, trace.x])")
+    assert sorted(dict(traces)["on the front"]) == [0, 1, 2]
     assert front.locator(".xtitle").text_content() == markup
     assert section(page, "Slices: speed").locator(".plot").count() == 3
 

@@ -85,7 +85,7 @@ def _sections(study: Snapshot, activity: timeline.Timeline) -> Iterator[str]:
         note = "No other trial is as good in every objective and better in one."
         yield _section("Pareto front", note, f'<div class="fronts">{fronts}</div>{_table(study, study.best)}')
 
-    later = []
+    later: list[str] = []
     for objective, name in zip(objectives, study.objective_names, strict=True):
         if not objective.complete:
             continue
@@ -164,7 +164,7 @@ def _failures(study: Snapshot) -> str:
     entries = []
     for group in groups[:_MOST_CAUSES]:
         last = group.trials[-1]
-        numbers = spans([trial.number for trial in group.trials[:_MOST_ROWS]])
+        numbers = spans([trial.number for trial in group.trials][:_MOST_ROWS])
         params = " ".join(f"{name}={brief(value)}" for name, value in study.params(last).items())
         error = "\n".join(map(_text, str(last.user_attrs.get(ERROR, "")).expandtabs().split("\n")))
         entries.append(
@@ -189,9 +189,8 @@ def _plot(figure: Figure, height: int) -> str:
     figure.update_layout(title=None, template="none")
     # No "<" may appear inside a script element.
     data = plotly.io.to_json(figure, validate=False).replace("<", "\\u003c")
-    return (
-        f'<div class="plot" style="height: {height}px"><script type="application/json">{data}</script></div>'
-    )
+    script = f'<script type="application/json">{data}</script>'
+    return f'<div class="plot" style="min-height: {height}px">{script}</div>'
 
 
 def _sampled(trials: Sequence[FrozenTrial], most: int) -> str:

@@ -90,7 +90,7 @@ class Plots:
         best.update(name="best so far", line={"color": COLORS["best"], "shape": "hv", "width": 2})
         infeasible.update(name="infeasible", showlegend=bool(len(infeasible.x)))
         figure.update_traces(hovertemplate="Trial %{x}: %{y:.6g}<extra></extra>")
-        return figure.update_yaxes(type=self._value_scale())
+        return figure.update_xaxes(exponentformat="none").update_yaxes(type=self._value_scale())
 
     def importances(self) -> tuple[Figure, list[str]]:
         """The plot, and the parameters from the most important down."""
@@ -124,6 +124,11 @@ class Plots:
         figure = visualization.plot_parallel_coordinate(
             self._as_study(self._labelled(trials, only=names)), target_name=self._name
         )
+        # The worst trials are nearly white, and the first axis has its labels on the left.
+        figure.update_layout(
+            plot_bgcolor="#e9edf3", xaxis_range=[-0.07 * len(names) - 0.05, len(names) * 1.02]
+        )
+        figure.update_traces(opacity=0.75, selector={"mode": "lines"})
         figure.update_annotations(bgcolor="rgba(255,255,255,0.8)", font_size=11)
         return figure.update_traces(marker_colorbar={"thickness": 10, "outlinewidth": 0}, selector=-1)
 
@@ -167,14 +172,14 @@ def pareto_front(study: Snapshot, first: int, second: int) -> Figure:
         targets=lambda trial: (trial.values[first], trial.values[second]),
         target_names=[label(study.objective_names[index]) for index in (first, second)],
     )
-    styles = {
-        "Best Trial": ("on the front", COLORS["failed"], 2),
-        "Infeasible Trial": ("infeasible", "#cccccc", 0),
+    styles = {  # by the hover text, which is all that tells Optuna's traces apart
+        "%{text}<extra>Best Trial</extra>": ("on the front", COLORS["best"], 3),
+        "%{text}<extra>Infeasible Trial</extra>": ("infeasible", "#cccccc", 0),
     }
     for trace in figure.data:
-        name, color, extra = styles.get(trace.name, ("dominated", COLORS["complete"], 0))
+        name, color, extra = styles.get(trace.hovertemplate, ("dominated", COLORS["complete"], 0))
         trace.update(name=name, showlegend=bool(len(trace.x)), hovertemplate="%{text}<extra></extra>")
-        trace.marker = {"color": color, "size": _size(trials) + extra, "opacity": 1 if extra else 0.55}
+        trace.marker = {"color": color, "size": _size(trials) + extra, "opacity": 1 if extra else 0.5}
     figure.update_xaxes(type=_scale(trial.values[first] for trial in trials.values()))
     return figure.update_yaxes(type=_scale(trial.values[second] for trial in trials.values()))
 
@@ -204,7 +209,9 @@ def curves(study: Snapshot) -> Figure | None:
         )
         named.add(kind)
     scale = _scale(value for copy in copies for value in copy.intermediate_values.values())
-    return figure.update_layout(showlegend=True, yaxis={"title": "reported value", "type": scale})
+    return figure.update_layout(
+        showlegend=True, yaxis={"title": "reported value", "type": scale}, xaxis_exponentformat="none"
+    )
 
 
 def _finite(study: Snapshot) -> list[FrozenTrial]:

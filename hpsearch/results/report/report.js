@@ -3,6 +3,7 @@ const axis = {
   zeroline: false,
   automargin: true,
   exponentformat: "e",
+  minexponent: 4,
   title: { standoff: 8, font: { size: 12 } },
 };
 const template = {
@@ -17,7 +18,7 @@ const template = {
   },
 };
 
-async function draw(element) {
+function draw(element) {
   const source = element.querySelector("script[type='application/json']");
   if (!source) return;
   source.remove();
@@ -27,8 +28,8 @@ async function draw(element) {
     if (layout[name]?.type === "log") layout[name].minorloglabels = "complete";
   }
   const modeBarButtons = [["zoom2d", "pan2d", "resetScale2d", "toImage"]];
-  await Plotly.newPlot(element, data, { ...layout, template }, { responsive: true, displaylogo: false, modeBarButtons });
-  element.classList.add("drawn");
+  const config = { responsive: true, displaylogo: false, modeBarButtons };
+  Plotly.newPlot(element, data, { ...layout, template }, config);
 }
 
 // A plot is drawn when it comes near the window, so that a long report opens at once.
