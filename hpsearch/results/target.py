@@ -1,5 +1,6 @@
 """Turns what the user typed (a study file, a database file or a URL) into a database that exists."""
 
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,10 +17,11 @@ from sqlalchemy.exc import DBAPIError, NoSuchModuleError
 from hpsearch.errors import StoreError, UsageError
 from hpsearch.results.layout import suggestion
 from hpsearch.study import file
-from hpsearch.study.store import urls
+from hpsearch.study.store import database, urls
 
 _LOCK_WAIT_SECONDS = 60
 _CONNECT_SECONDS = 10
+_KINDS = "Give a study file, a database file or a database URL."
 _OLDEST_SCHEMA = "v3.0.0.d"  # since when infinities and NaN are stored as they are today
 
 
@@ -35,7 +37,7 @@ class Target:
 
     @property
     def database_file(self) -> Path | None:
-        url = sqlalchemy.make_url(self.url)
+        url = database.parse(self.url)
         if url.get_backend_name() != "sqlite":
             return None
         path = url.database or ":memory:"
@@ -54,7 +56,7 @@ class Target:
         """A connection to Optuna's tables. Database errors inside the block become messages."""
         with self._explained():
             engine = sqlalchemy.create_engine(
-                self.url, poolclass=sqlalchemy.NullPool, **self._engine_options()
+                urls.normalize(self.url), poolclass=sqlalchemy.NullPool, **self._engine_options()
             )
             with engine.begin() as connection:
                 if self.database_file and not writable:
@@ -79,7 +81,9 @@ class Target:
         with self._explained():
             options = {**self._engine_options(), "poolclass": sqlalchemy.NullPool}
             try:
-                storage = optuna.storages.RDBStorage(self.url, options, skip_table_creation=True)
+                storage = optuna.storages.RDBStorage(
+                    urls.normalize(self.url), options, skip_table_creation=True
+                )
             except RuntimeError as error:  # another version's schema; the message says what to do
                 raise UsageError(f"{self}: {error}") from None
             yield storage
@@ -104,7 +108,7 @@ class Target:
             # "rw" never creates the file. Unlike "ro", it can roll back the journal that a killed job left.
             uri = f"{path.absolute().as_uri()}?mode=rw"
             return {"creator": lambda: sqlite3.connect(uri, uri=True, timeout=_LOCK_WAIT_SECONDS)}
-        url = sqlalchemy.make_url(self.url)
+        url = database.parse(self.url)
         if url.get_driver_name().startswith("psycopg") and "connect_timeout" not in url.query:
             return {"connect_args": {"connect_timeout": _CONNECT_SECONDS}}
         return {}
@@ -116,27 +120,28 @@ class Target:
         except (ModuleNotFoundError, NoSuchModuleError) as error:
             raise UsageError(f"{self} needs a database driver that is not installed: {error}") from None
         except (DBAPIError, optuna.exceptions.StorageInternalError) as error:
-            cause = str(getattr(error.__cause__, "orig", None) or error.__cause__ or error).partition("\n")[0]
+            cause = database.describe(error.__cause__ or error, database.parse(self.url))
             if "not a database" in cause:
                 raise UsageError(f"{self} is neither a SQLite database nor a study file (.yaml).") from None
             raise StoreError(f"Cannot use {self}: {cause}") from None
 
 
 def resolve(given: str, study_name: str | None = None) -> Target:
-    path = Path(given).expanduser()
+    path = Path(os.path.expanduser(given))
     if "://" in given:
-        target = Target(urls.normalize(given), study_name)
+        target = Target(given, study_name)
     elif path.suffix.lower() in (".yaml", ".yml", ".json"):
         name, url = file.locate(path)
-        target = Target(urls.normalize(url), study_name or name, path)
+        target = Target(url, study_name or name, path)
+    elif os.path.isfile(path):
+        target = Target(sqlalchemy.URL.create("sqlite", database=str(path)).render_as_string(), study_name)
     else:
-        url = sqlalchemy.URL.create("sqlite", database=str(path)).render_as_string()
-        target = Target(url, study_name)
+        raise UsageError(f"There is no file {urls.redact(given)}. {_KINDS}")
 
-    if target.database_file and not target.database_file.is_file():
+    if target.database_file and not os.path.isfile(target.database_file):
         if target.study_file:
             raise UsageError(
                 f"{given} has not run yet: there is no {target}. Start it with `hpsearch optimize`."
             )
-        raise UsageError(f"There is no file {target}. Give a study file, a database file or a database URL.")
+        raise UsageError(f"There is no file {target}. {_KINDS}")
     return target

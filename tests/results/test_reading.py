@@ -53,6 +53,7 @@ def test_nothing_is_created_or_altered_by_mistake(cli, command, tmp_path):
     for target, message in {
         "typo.db": "There is no file typo.db",
         "sqlite:///typo.db": "There is no file",
+        "n" * 300: "There is no file",
         ".": "There is no file",
         "typo.yaml": "typo.yaml",
         "new.yaml": "has not run yet",
@@ -100,6 +101,12 @@ def test_a_password_is_not_printed(cli):
         url = f"postgresql://me:hunter2@127.0.0.1:{closed.getsockname()[1]}/db"
         error = cli("status", url, status=1).err
     assert "refused" in error and "hunter2" not in error
+    for malformed in [
+        url.replace("//", "/"),
+        url.replace("hunter2", "a@hunter2"),
+        url.replace("/db", "x/db"),
+    ]:
+        assert "hunter2" not in cli("status", malformed, status=2).err
 
 
 def test_reads_after_a_job_was_killed_in_a_write(cli, own_mnist):
