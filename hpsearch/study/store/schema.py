@@ -51,8 +51,7 @@ def stored_revision(connection: sa.Connection) -> str | None:
 
 def create(connection: sa.Connection) -> str:
     """Sets up what is missing, as Optuna would, and returns the revision."""
-    if connection.dialect.name == "postgresql":  # one job at a time; on SQLite, any write is
-        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(int.from_bytes(b"hpsearch"))))
+    lock_definitions(connection)
     if revision := stored_revision(connection):
         return revision
     metadata.create_all(connection)
@@ -62,3 +61,9 @@ def create(connection: sa.Connection) -> str:
         connection.execute(info.insert(), {"schema_version": VERSION, "library_version": optuna.__version__})
     connection.execute(_revisions.insert(), {"version_num": REVISION})
     return REVISION
+
+
+def lock_definitions(connection: sa.Connection) -> None:
+    """Lets one job at a time define tables or views. On SQLite, any write does that."""
+    if connection.dialect.name == "postgresql":
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(int.from_bytes(b"hpsearch"))))

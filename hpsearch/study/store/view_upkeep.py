@@ -8,7 +8,8 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from hpsearch.study.store import views
+from hpsearch.errors import StoreError
+from hpsearch.study.store import schema, views
 from hpsearch.study.store.database import Database, Unavailable
 
 logger = logging.getLogger("hpsearch")
@@ -46,7 +47,17 @@ class ViewUpkeep:
 
     def _change(self, change: Callable[[sa.Connection], None], last_try: bool) -> bool:
         try:
-            self._database.once(change, write=True)
+            with self._database.transaction(write=True) as connection:
+                schema.lock_definitions(connection)
+                if not self._database.is_sqlite:
+                    connection.exec_driver_sql("SET LOCAL lock_timeout = '200ms'")
+                try:
+                    change(connection)
+                except sa.exc.DBAPIError as error:
+                    if error.connection_invalidated:
+                        raise
+                    # A reader that holds a view is no outage, and must not be waited out as one.
+                    raise StoreError(str(error.orig).splitlines()[0]) from None
         except Exception as error:
             if isinstance(error, Unavailable) and not last_try:
                 return False  # a later write tries again

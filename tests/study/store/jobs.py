@@ -1,6 +1,7 @@
 """What the store's tests share: claiming a trial, and other jobs in processes of their own."""
 
 import json
+import logging.handlers
 import multiprocessing
 import time
 
@@ -88,6 +89,7 @@ def share_a_budget(url, budget, job, barrier):
     from hpsearch import Storage
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
+    logging.getLogger("hpsearch").addHandler(messages := logging.handlers.BufferingHandler(100))
     barrier.wait()
     storage = Storage(url)
     study_id = open_study(storage)
@@ -103,6 +105,7 @@ def share_a_budget(url, budget, job, barrier):
         storage.set_trial_state_values(trial_id, TrialState.COMPLETE, [job])
         trial_id = storage.claim_trial(study_id, choose)
     storage.close()
+    assert not [record for record in messages.buffer if "views" in record.msg]
 
 
 def finish_on_a_full_disk(url, spool, answers):

@@ -205,3 +205,17 @@ def test_views_that_cannot_be_built_warn_once_and_cost_no_result(url, connect, m
     storage.close()
     assert [trial.value for trial in stock_trials(url)] == [1, 1, 1]
     assert caplog.text.count("SQL views") == 1
+
+
+def test_a_reader_that_holds_a_view_costs_one_warning_and_no_result(postgres_url, connect, caplog):
+    storage = connect(postgres_url)
+    study = optuna.create_study(storage=storage, study_name="study")
+    study.optimize(lambda trial: 1, n_trials=1)
+    with sa.create_engine(normalize(postgres_url), poolclass=sa.NullPool).begin() as reader:
+        reader.exec_driver_sql("SELECT * FROM study_trials")
+        study.optimize(lambda trial: trial.suggest_float(f"x{trial.number}", 1, 1), n_trials=2)
+        assert [trial.value for trial in stock_trials(postgres_url)] == [1, 1, 1]
+    (message,) = [record.getMessage() for record in caplog.records if record.name == "hpsearch"]
+    assert "SQL views" in message and "lock timeout" in message
+    storage.close()
+    assert query(postgres_url, "SELECT x2 FROM study_trials WHERE number = 2") == [(1,)]
