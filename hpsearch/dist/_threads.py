@@ -16,13 +16,22 @@ import threadpoolctl
 _OWN_SETTING = {"mkl": "MKL_NUM_THREADS", "openblas": "OPENBLAS_NUM_THREADS", "blis": "BLIS_NUM_THREADS"}
 
 
-def cores() -> frozenset[str]:
-    """The physical cores that this process may run on. A core's second hardware thread adds no arithmetic."""
+def cores(pid: int = 0) -> frozenset[str]:
+    """The physical cores that a process may run on. A core's second hardware thread adds no arithmetic."""
     found = set()
-    for cpu in os.sched_getaffinity(0):
+    for cpu in os.sched_getaffinity(pid):
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         found.add(siblings.read_text().strip() if siblings.exists() else str(cpu))
     return frozenset(found)
+
+
+def binding_problem(ranks: int) -> str | None:
+    """For a rank of Open MPI's launcher, which by default binds one or two ranks to a core each."""
+    if len(cores()) == 1 and (available := len(cores(os.getppid()))) > ranks:
+        return (
+            f"mpirun bound each rank to one of {available} cores. Give it --bind-to none, or use -np instead."
+        )
+    return None
 
 
 def quota(environ: Mapping[str, str] = os.environ, root: Path = Path("/")) -> float:

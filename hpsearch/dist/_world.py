@@ -81,6 +81,11 @@ def launch_problem(place: launcher.Place | None, size: int, library: str) -> str
     )
 
 
+def binding_problem() -> str | None:
+    place = launcher.place()
+    return _threads.binding_problem(place.local_size) if place and place.launcher == "openmpi" else None
+
+
 def _survey(comm: MPI.Intracomm) -> World:
     place = launcher.place()
     if place and (problem := launch_problem(place, MPI.COMM_WORLD.size, library_name())):
@@ -107,6 +112,8 @@ def _survey(comm: MPI.Intracomm) -> World:
     gpus = _gpus.choose(hosts, all_seen, all_held)
     if comm.rank == 0 and not _first and (shared := _gpus.sharing(hosts, gpus)):
         log.warning(shared)
+    if comm.rank == 0 and not _first and (bound := binding_problem()):
+        log.warning(bound)
     mine = gpus[comm.rank]
     neighbours = [all_cores[rank] for rank in ranks_by_host(hosts)[hosts[comm.rank]]]
     if partial:

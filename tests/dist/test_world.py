@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from hpsearch.dist import _gpus
+from hpsearch.dist import _gpus, _threads
 from tests import cuda_driver
 from tests.ranks import MPICH, OPENMPI, run
 
@@ -59,6 +59,13 @@ def test_two_ranks_on_two_cores_with_no_gpu_and_their_children(mpi):
 def test_a_users_thread_setting_is_kept():
     result = MPICH.run(2, *PROGRAM, env={"OMP_NUM_THREADS": "2"})
     assert (column(result, "threads"), column(result, "pools")) == ([2, 2], [[2], [2]])
+
+
+@pytest.mark.skipif(len(_threads.cores()) < 2, reason="needs two physical cores")
+def test_open_mpis_binding_is_kept_and_pointed_out():
+    result = run(OPENMPI.launcher[0], "--allow-run-as-root", "-np", 1, *PROGRAM, env=OPENMPI.env)
+    assert column(result, "threads") == [1]
+    assert result.stderr.count("--bind-to none") == 1
 
 
 @pytest.mark.parametrize("comm", ["whole", "split"])
