@@ -1,5 +1,8 @@
 """The errors that cross layers. Each message says what happened, where, and what to do."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UsageError(ValueError):
     """A wrong command, study file or launch. The command prints it once and exits with status 2."""
@@ -15,3 +18,15 @@ class CollectiveError(RuntimeError):
 
 class MismatchError(CollectiveError):
     """Ranks asked for different things. The next collective works."""
+
+
+@contextmanager
+def needs_extra(package: str) -> Iterator[None]:
+    """Around the import of an optional package, which has an extra of the same name."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name != package:
+            raise
+        message = f"This needs {package}. Run `pip install {package}`, or install hpsearch with its {package} extra."
+        raise ModuleNotFoundError(message, name=package) from None

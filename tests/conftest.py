@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from tests.postgres import postgres, postgres_url  # noqa: F401
@@ -7,3 +9,10 @@ from tests.ranks import MPICH, OPENMPI
 @pytest.fixture(scope="session", params=[OPENMPI, MPICH], ids=lambda mpi: mpi.name)
 def mpi(request):
     return request.param
+
+
+def pytest_collection_modifyitems(items):
+    if not shutil.which("nvidia-smi"):
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))

@@ -1,0 +1,70 @@
+"""Gives every rank the root's model and optimizer."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map_only
+
+from hpsearch.collectives import operations
+from hpsearch.dist._basics import broadcast_object, root_of, synchronize
+from hpsearch.dist._process_sets import ProcessSet, channel_of, global_process_set
+from hpsearch.dist.torch._tensors import KIT, device
+
+
+def broadcast_parameters(
+    params: Mapping[str, Any] | Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set
+) -> None:
+    """Takes `model.state_dict()`, `model.named_parameters()` or `model.parameters()`."""
+    if isinstance(params, torch.nn.Module | Tensor):
+        raise ValueError("broadcast_parameters takes model.state_dict() or model.named_parameters().")
+    if isinstance(params, Mapping):
+        values = [params[name] for name in sorted(params)]
+    else:
+        values = [item[1] if isinstance(item, tuple) else item for item in params]
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    channel, root = channel_of(process_set), root_of(process_set, root_rank)
+    for on_gpu in (True, False):
+        if some := [tensor for tensor in tensors if tensor.is_cuda == on_gpu]:
+            synchronize(operations.broadcast(channel, KIT, some, "parameters", root, in_place=True))
+
+
+@dataclass(frozen=True)
+class _Blank:
+    """Stands for a tensor while the structure around it is pickled."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    on_gpu: bool
+
+
+def broadcast_optimizer_state(
+    optimizer: torch.optim.Optimizer,
+    root_rank: int,
+    model: torch.nn.Module | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """The root's state and settings, also where only the root has loaded a checkpoint.
+
+    `model` is not needed. Horovod uses it to make up a first step.
+    """
+    is_root = channel_of(process_set).guard.rank == root_rank
+    state = optimizer.state_dict() if is_root else None
+    outline = tree_map_only(Tensor, lambda tensor: _Blank(tensor.shape, tensor.dtype, tensor.is_cuda), state)
+    outline = broadcast_object(outline, root_rank, "optimizer state", process_set)
+    if not is_root:
+        state = tree_map_only(
+            _Blank,
+            lambda b: torch.empty(b.shape, dtype=b.dtype, device=device() if b.on_gpu else "cpu"),
+            outline,
+        )
+    broadcast_parameters(tree_flatten(state)[0], root_rank, process_set)
+    if state is not None and not is_root:
+        # Loading makes new groups, and a scheduler may hold on to the old ones.
+        groups = optimizer.param_groups
+        optimizer.load_state_dict(state)
+        for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+            group.update(loaded)
+        optimizer.param_groups = groups
