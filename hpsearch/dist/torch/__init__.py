@@ -5,13 +5,15 @@ from hpsearch.errors import needs_extra as _needs_extra
 with _needs_extra("torch"):
     import torch as _torch  # noqa: F401
 
+from hpsearch.dist import _basics
 from hpsearch.dist._basics import *  # noqa: F403
-from hpsearch.dist._compression import Compression as Compression
-from hpsearch.dist.torch._optimizer import DistributedOptimizer as DistributedOptimizer
-from hpsearch.dist.torch._state import broadcast_optimizer_state as broadcast_optimizer_state
-from hpsearch.dist.torch._state import broadcast_parameters as broadcast_parameters
+from hpsearch.dist._compression import Compression
+from hpsearch.dist.torch._batch_norm import SyncBatchNorm
+from hpsearch.dist.torch._optimizer import DistributedOptimizer
+from hpsearch.dist.torch._process_group import torch_process_group
+from hpsearch.dist.torch._state import broadcast_optimizer_state, broadcast_parameters
 from hpsearch.dist.torch._tensors import COLLECTIVES as _collectives
-from hpsearch.dist.torch._tensors import device as device
+from hpsearch.dist.torch._tensors import device
 
 allgather = _collectives.allgather
 allgather_async = _collectives.allgather_async
@@ -36,3 +38,37 @@ grouped_reducescatter_async = _collectives.grouped_reducescatter_async
 reducescatter = _collectives.reducescatter
 reducescatter_async = _collectives.reducescatter_async
 sparse_allreduce_async = _collectives.sparse_allreduce_async
+
+__all__ = [
+    "Compression",
+    "DistributedOptimizer",
+    "SyncBatchNorm",
+    "allgather",
+    "allgather_async",
+    "allreduce",
+    "allreduce_",
+    "allreduce_async",
+    "allreduce_async_",
+    "alltoall",
+    "alltoall_async",
+    "broadcast",
+    "broadcast_",
+    "broadcast_async",
+    "broadcast_async_",
+    "broadcast_optimizer_state",
+    "broadcast_parameters",
+    "device",
+    "grouped_allgather",
+    "grouped_allgather_async",
+    "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_allreduce_async",
+    "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
+    "reducescatter",
+    "reducescatter_async",
+    "sparse_allreduce_async",
+    "torch_process_group",
+]
+__all__ += _basics.__all__

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -181,20 +182,25 @@ class _Distributed(Optimizer):
             assert closure
             loss = closure()
             self._ensure_synchronized()
-            if not isinstance(loss, Tensor):
-                return loss
+            if loss is None:
+                return None
             # A line search must take the same decisions on every rank.
+            mine = loss.detach() if isinstance(loss, Tensor) else torch.tensor(loss, dtype=torch.float64)
             op, process_set = self._settings.how.op, self._settings.process_set
-            return COLLECTIVES.allreduce(loss.detach(), name="closure's loss", op=op, process_set=process_set)
+            reduced = COLLECTIVES.allreduce(mine, name="closure's loss", op=op, process_set=process_set)
+            return reduced if isinstance(loss, Tensor) else reduced.item()
 
         if closure is None:
             self._ensure_synchronized()
         result = super().step(*([distributed_closure] if closure else []), **kwargs)
         if self._exchange:
             self._exchange.labels.step += 1
+        self._opt_called = True
         return result
 
     step.hooked = True  # type: ignore[attr-defined]  # or torch would run the step hooks a second time
+    # Schedulers look for this and for `_opt_called`, and warn of a wrong order of calls without them.
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         # As in a GAN, where the generator's backward pass also begins the discriminator's exchange.
@@ -204,7 +210,9 @@ class _Distributed(Optimizer):
         super().zero_grad(*args, **kwargs)
 
 
-_classes: dict[type, type[_Distributed]] = {}
+@cache
+def _distributed(base: type) -> type[_Distributed]:
+    return type(base.__name__, (_Distributed, base), {})
 
 
 def DistributedOptimizer(
@@ -219,7 +227,7 @@ def DistributedOptimizer(
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """An optimizer of the same class and state, whose `step` first averages the gradients over the ranks.
+    """Makes `optimizer`'s `step` first average the gradients over the ranks, and returns it.
 
     The passes of `backward_passes_per_step` are summed. `named_parameters` only improves messages.
     `num_groups` and `groups` have no effect, because gradients always travel in buckets.
@@ -228,24 +236,24 @@ def DistributedOptimizer(
         raise ValueError("DistributedOptimizer takes op=Average or op=Sum.")
     if gradient_predivide_factor != 1 and op != Average:
         raise ValueError("gradient_predivide_factor needs op=Average.")
-    if isinstance(optimizer, _Distributed):
-        raise ValueError("This optimizer is a DistributedOptimizer already.")
+    if backward_passes_per_step < 1:
+        raise ValueError(f"backward_passes_per_step is {backward_passes_per_step}. It must be at least 1.")
     named = list(named_parameters or ())
     if not all(isinstance(item, tuple) for item in named):
         raise ValueError("named_parameters takes (name, parameter) pairs, such as model.named_parameters().")
     if repeated := [name for name, count in Counter(name for name, _ in named).items() if count > 1]:
         raise ValueError(f"Names in named_parameters must be unique. These repeat: {', '.join(repeated)}.")
 
-    base = type(optimizer)
-    if base not in _classes:
-        _classes[base] = type(base.__name__, (_Distributed, base), {})
-    wrapped = _classes[base].__new__(_classes[base])
-    # A scheduler replaces `step` on the instance, with one that would bypass ours.
-    vars(wrapped).update({key: value for key, value in vars(optimizer).items() if key != "step"})
+    # In place, so that a scheduler made earlier steers this optimizer, also after `load_state_dict`.
+    if not isinstance(optimizer, _Distributed):
+        optimizer.__class__ = _distributed(type(optimizer))
+    assert isinstance(optimizer, _Distributed)
+    vars(optimizer).pop("step", None)  # a scheduler's, which would bypass ours
+    optimizer._exchange = None
     factor = gradient_predivide_factor
     how = Reduction(operation(op), 1 / factor, factor, wire_dtype(compression))
     names = {id(param): name for name, param in named}
-    wrapped._settings = _Settings(
+    optimizer._settings = _Settings(
         names, compression, backward_passes_per_step, how, sparse_as_dense, process_set
     )
-    return wrapped
+    return optimizer

@@ -1,0 +1,520 @@
+"""`DistributedOptimizer` and its companions, on each rank. The reference is PyTorch in one process."""
+
+import contextlib
+import copy
+import gc
+import io
+import os
+import warnings
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import hpsearch.dist.torch as hvd
+from hpsearch.collectives import segments
+from hpsearch.dist import _scope
+from tests.dist.torch_training import (
+    RANK,
+    RANKS,
+    SIZE,
+    close,
+    compare,
+    loss,
+    mlp,
+    rand,
+    same_on_all_ranks,
+    setup,  # noqa: F401
+    sgd,
+)
+
+
+def check_twenty_steps_match_one_process():
+    compare(lambda side: side.train(side.wrap(sgd(side.model)), range(20)), mlp(dtype=torch.float32), 1e-5)
+    compare(lambda side: side.train(side.wrap(torch.optim.AdamW(side.model.parameters())), range(20)))
+
+
+def check_twenty_steps_with_several_buckets():
+    def train(side):
+        optimizer = side.wrap(torch.optim.SGD(side.model.parameters(), 0.01))
+        side.train(optimizer, range(20))
+        assert not side.distributed or len(optimizer._exchange.buckets._buckets) > 1
+
+    compare(train, mlp(width=2000 if hvd.device().type == "cuda" else 730))
+    guard = _scope.current().guard
+    assert (guard.everyone._gpu is not None) == (guard.transport.device is not None)
+
+
+def check_gradients_zeroed_in_place_or_by_the_model():
+    def train(side):
+        optimizer = side.wrap(sgd(side.model))
+        for step in range(6):
+            side.model.zero_grad(set_to_none=step % 3 == 0)
+            side.objective(step).backward()
+            optimizer.step()
+
+    compare(train)
+
+
+def check_backward_passes_are_summed():
+    def train(side):
+        optimizer = side.wrap(sgd(side.model), backward_passes_per_step=3)
+        for step, passes in enumerate([3, 3, 2, 3, 1]):  # an epoch's last step may have fewer
+            optimizer.zero_grad()
+            for part in range(passes):
+                side.objective(10 * step + part).backward()
+            optimizer.step()
+
+    compare(train)
+
+
+def check_too_many_backward_passes_are_refused():
+    model = mlp()
+    optimizer = hvd.DistributedOptimizer(sgd(model))
+    optimizer.step()
+    loss(model, 0, RANK).backward()
+    with pytest.raises(AssertionError, match="backward_passes_per_step=1"):
+        loss(model, 1, RANK).backward()
+    optimizer.zero_grad()
+
+
+def check_predivide_and_sum():
+    compare(lambda side: side.train(side.wrap(sgd(side.model), gradient_predivide_factor=4.0)))
+
+    def train(side):
+        rate = 0.02 if side.distributed else 0.02 * SIZE
+        side.train(side.wrap(torch.optim.SGD(side.model.parameters(), rate), op=hvd.Sum))
+
+    compare(train)
+
+
+def check_the_average_is_what_is_clipped():
+    def train(side):
+        optimizer = side.wrap(sgd(side.model))
+        for step in range(5):
+            optimizer.zero_grad()
+            side.objective(step).backward()
+            if side.distributed:
+                optimizer.synchronize()
+            assert nn.utils.clip_grad_norm_(side.model.parameters(), 0.05) > 0.05
+            with optimizer.skip_synchronize() if side.distributed and step % 2 else contextlib.nullcontext():
+                optimizer.step()
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Gradients were changed")
+        compare(train)
+
+
+def check_clipping_before_synchronize_warns():
+    model = mlp()
+    optimizer = hvd.DistributedOptimizer(sgd(model))
+    optimizer.step()
+    loss(model, 0, RANK).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    with pytest.warns(UserWarning, match="before clipping"):
+        optimizer.step()
+
+
+def check_all_ranks_skip_the_step_in_which_one_overflows():
+    def overflowing(model, step, rank):
+        return loss(model, step, rank) * (float("inf") if (step, rank) in ((0, 0), (3, 1)) else 1)
+
+    def train(side):
+        optimizer = side.wrap(sgd(side.model))
+        scaler = torch.amp.GradScaler(hvd.device().type, init_scale=1024)
+        for step in range(6):
+            optimizer.zero_grad()
+            scaler.scale(side.objective(step, overflowing)).backward()
+            if side.distributed:
+                optimizer.synchronize()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(side.model.parameters(), 0.1)
+            with optimizer.skip_synchronize() if side.distributed else contextlib.nullcontext():
+                scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 256
+
+    compare(train, mlp(dtype=torch.float32), 1e-5)
+
+
+def check_schedulers_made_before_or_after_wrapping():
+    def train(side):
+        plain = sgd(side.model)
+        before = torch.optim.lr_scheduler.ExponentialLR(plain, 0.5)
+        optimizer = side.wrap(plain)
+        after = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+        for step in range(4):
+            side.train(optimizer, [step])
+            before.step()
+            after.step()
+            optimizer.load_state_dict(optimizer.state_dict())
+        assert optimizer.param_groups[0]["lr"] == pytest.approx(0.05 * 0.4**4)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", category=UserWarning, module=".*(scheduler|checks)")
+        compare(train)
+
+
+def check_step_hooks_run_once_and_see_the_average():
+    model, seen = mlp(), []
+    optimizer = hvd.DistributedOptimizer(sgd(model))
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.register_step_pre_hook(lambda *_: seen.append(model[0].weight.grad.clone()))
+    loss(model, 0, RANK).backward()
+    optimizer.step()
+    assert len(seen) == 1 and isinstance(optimizer, torch.optim.SGD)
+    same_on_all_ranks(seen)
+
+
+def check_closures_with_a_line_search():
+    def train(side):
+        plain = torch.optim.LBFGS(side.model.parameters(), max_iter=4, line_search_fn="strong_wolfe")
+        optimizer = side.wrap(plain)
+
+        def closure():
+            optimizer.zero_grad()
+            value = side.objective(0)
+            value.backward()
+            return value.item() if step else value
+
+        for step in range(3):  # noqa: B007
+            optimizer.step(closure)
+
+    compare(train, tolerance=1e-7)
+
+
+def check_frozen_unfrozen_and_added_parameters():
+    def train(side):
+        model = side.model
+        model[0].requires_grad_(False)
+        optimizer = side.wrap(sgd(model[:3]))
+        side.train(optimizer, range(3))
+        assert model[0].weight.grad is None
+        model[0].requires_grad_(True)
+        side.train(optimizer, range(3, 6))
+        model[2].requires_grad_(False)
+        model.zero_grad()
+        optimizer.add_param_group({"params": model[4].parameters()})
+        side.train(optimizer, range(6, 9))
+
+    compare(train)
+
+
+def check_shared_parameters():
+    model = mlp()
+    model.insert(4, nn.Linear(8, 8).to(model[0].weight))
+    model[4].weight = model[2].weight
+    compare(lambda side: side.train(side.wrap(sgd(side.model))), model)
+
+
+def check_parameters_that_some_ranks_or_none_used():
+    def branching(model, step, rank):
+        path = model if (step + rank) % SIZE == 0 and step != 3 else nn.Sequential(model[0], model[4])
+        return loss(path, step, rank)
+
+    compare(lambda side: side.train(side.wrap(sgd(side.model)), range(6), branching))
+
+
+def check_two_optimizers_of_one_backward_pass():
+    def train(side):
+        first, second = (
+            side.wrap(sgd(side.model[0])),
+            side.wrap(torch.optim.Adam(side.model[2:].parameters())),
+        )
+        for step in range(5):
+            side.model.zero_grad()
+            side.objective(step).backward()
+            first.step()
+            second.step()
+
+    compare(train)
+
+
+def check_two_optimizers_that_take_turns_as_in_a_gan():
+    def train(side):
+        optimizers = side.wrap(sgd(side.model[0])), side.wrap(sgd(side.model[2:]))
+        for step in range(8):
+            side.train(optimizers[step % 2], [step])
+
+    compare(train)
+
+
+def check_two_optimizers_of_the_same_parameters():
+    def train(side):
+        optimizers = side.wrap(sgd(side.model)), side.wrap(sgd(side.model, 0.01))
+        for step in range(8):
+            side.train(optimizers[step // 2 % 2], [step])
+
+    compare(train)
+
+
+def check_compression():
+    class Halving:
+        compress = staticmethod(lambda tensor: (tensor.half(), tensor.dtype))
+        decompress = staticmethod(lambda tensor, dtype: tensor.to(dtype))
+
+    def trained(compression, tolerance):
+        def train(side):
+            side.train(side.wrap(sgd(side.model), compression=compression))
+
+        return compare(train, mlp(dtype=torch.float32), tolerance)[0].weight
+
+    exact = trained(hvd.Compression.none, 1e-5)
+    for compression, tolerance in (hvd.Compression.fp16, 5e-4), (hvd.Compression.bf16, 3e-3), (Halving, 5e-4):
+        assert not torch.equal(trained(compression, tolerance), exact)
+
+
+def check_channels_last_and_mixed_dtypes():
+    torch.manual_seed(0)
+    convolution = nn.Conv2d(3, 4, 3).to(torch.float64, memory_format=torch.channels_last)
+    model = nn.Sequential(convolution, nn.Linear(4, 1)).to(hvd.device())
+
+    def of(model, step, rank):
+        return model[1](model[0](rand(10 * step + rank, 2, 3, 6, 6)).float()).square().mean()
+
+    trained = compare(lambda side: side.train(side.wrap(sgd(side.model)), of=of), model, 1e-5)
+    assert trained[0].weight.grad.is_contiguous(memory_format=torch.channels_last)
+
+
+def check_a_sparse_update_equals_the_dense_average():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(20, 3, sparse=True), nn.Linear(3, 1)).to(hvd.device(), torch.float64)
+
+    def of(model, step, rank):
+        if (step, rank) in ((0, 1), (2, 0)):
+            return model[1](rand(step, 3)).sum()
+        return (
+            model(torch.tensor([0, *range(3 * rank + step, 4 * rank + step + 1)]).to(hvd.device()))
+            .square()
+            .sum()
+        )
+
+    for dense in False, True:
+
+        def train(side, dense=dense):
+            side.model[0].sparse = side.distributed
+            side.train(
+                side.wrap(torch.optim.SGD(side.model.parameters(), 0.02), sparse_as_dense=dense), of=of
+            )
+
+        assert compare(train, model)[0].weight.grad.is_sparse != dense
+
+
+def check_join_for_ranks_with_fewer_batches():
+    def of(model, step, rank):
+        return loss(model, step, rank) * (step % 10 < 2 * rank)
+
+    def train(side):
+        optimizer = side.wrap(sgd(side.model))
+        for first in 0, 10:
+            if side.distributed:
+                side.train(optimizer, range(first, first + 2 * RANK))
+                last = hvd.join()
+                assert last == SIZE - 1
+                hvd.broadcast_parameters(side.model.state_dict(), last)
+                hvd.broadcast_optimizer_state(optimizer, last)
+            else:
+                side.train(optimizer, range(first, first + 2 * (SIZE - 1)), of)
+
+    compare(train)
+
+
+def check_a_gradient_is_never_paired_with_a_metric():
+    model = mlp()
+    optimizer = hvd.DistributedOptimizer(sgd(model), model.named_parameters())
+    optimizer.step()
+    with pytest.raises(hvd.HorovodInternalError, match=r"gradients from 4\.bias, step 1"):
+        if RANK:
+            loss(model, 0, RANK).backward()
+            optimizer.step()
+        else:
+            hvd.allreduce(torch.ones(1), name="accuracy")
+
+
+def check_an_optimizer_on_a_process_set():
+    sets = [hvd.add_process_set(ranks) for ranks in ([0], list(RANKS[1:]))]
+    mine = sets[RANK > 0]
+    compare(lambda side: side.train(side.wrap(sgd(side.model), process_set=mine)), ranks=mine.ranks)
+    assert all([hvd.remove_process_set(each) for each in sets])
+
+
+def check_training_continues_from_a_checkpoint_that_only_the_root_loads():
+    def train(side):
+        optimizer = side.wrap(torch.optim.Adam(side.model.parameters(), 0.01))
+        side.train(optimizer)
+        if side.distributed:
+            file = io.BytesIO()
+            torch.save((side.model.state_dict(), optimizer.state_dict()), file)
+            side.model = mlp(seed=RANK + 1)
+            optimizer = side.wrap(torch.optim.Adam(side.model.parameters(), 0.5, betas=(0.1, 0.2)))
+            if RANK == 1:
+                weights, state = torch.load(io.BytesIO(file.getvalue()))
+                side.model.load_state_dict(weights)
+                optimizer.load_state_dict(state)
+            hvd.broadcast_parameters(side.model.named_parameters(), root_rank=1)
+            hvd.broadcast_optimizer_state(optimizer, root_rank=1)
+        side.train(optimizer, range(5, 10))
+
+    compare(train)
+
+
+def check_broadcast_parameters_takes_buffers_and_any_layout():
+    def build(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3))
+        for _ in range(seed + 1):
+            model(torch.randn(2, 2, 5, 5))
+        return model.to(hvd.device(), memory_format=torch.channels_last)
+
+    model = build(RANK)
+    hvd.broadcast_parameters(model.state_dict(), root_rank=SIZE - 1)
+    close(model.state_dict(), build(SIZE - 1).state_dict(), 0)
+    with pytest.raises(ValueError, match="state_dict"):
+        hvd.broadcast_parameters(model, 0)
+
+
+def check_memory_is_freed_with_the_optimizer():
+    model = mlp()
+    gc.collect()
+    before = len(segments._segments)
+    gc.disable()
+    try:
+        optimizer = hvd.DistributedOptimizer(sgd(model))
+        for step in range(2):
+            loss(model, step, RANK).backward()
+            optimizer.step()
+        flat = weakref.ref(optimizer._exchange.buckets._buckets[0].flat.untyped_storage())
+        del optimizer
+        model.zero_grad()
+        assert flat() is None and len(segments._segments) == before
+    finally:
+        gc.enable()
+    for step in range(2):  # its hooks went with it
+        loss(model, step, RANK).backward()
+    assert not _scope.current().guard.everyone.pending
+
+
+def check_wrong_arguments():
+    twice = [("w", torch.ones(1))] * 2
+    for options, message in [
+        ({"op": hvd.Max}, "op=Average or op=Sum"),
+        ({"op": hvd.Sum, "gradient_predivide_factor": 2}, "needs op=Average"),
+        ({"named_parameters": twice}, "These repeat: w"),
+        ({"named_parameters": mlp().parameters()}, "pairs"),
+        ({"backward_passes_per_step": 0}, "at least 1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            hvd.DistributedOptimizer(sgd(mlp()), **options)
+    with pytest.raises(NotImplementedError, match="no Adasum"):
+        hvd.DistributedOptimizer(sgd(mlp()), op=hvd.Adasum)
+    with pytest.raises(NotImplementedError, match="no timeline"):
+        hvd.start_timeline("timeline.json")
+
+
+def check_gradients_through_collectives():
+    def gradient(collective, rows=2):
+        tensor = rand(RANK, rows, 3).requires_grad_()
+        result = collective(tensor)
+        (result * (RANK + 1)).sum().backward()
+        return tensor.grad
+
+    def full(value, rows=2):
+        return torch.full((rows, 3), value, dtype=torch.float64, device=hvd.device())
+
+    mean = (SIZE + 1) / 2
+    close(gradient(hvd.allreduce), full(mean))
+    close(gradient(lambda t: hvd.allreduce(t, op=hvd.Sum, prescale_factor=2)), full(2 * mean * SIZE))
+    close(gradient(lambda t: sum(hvd.grouped_allreduce([t, 2 * t]))), full(3 * mean))
+    close(gradient(hvd.allgather, RANK + 1), full(mean, RANK + 1))
+    close(gradient(lambda t: hvd.allgather(t.sum())), full(mean))
+    close(gradient(lambda t: hvd.broadcast(t, 1)), full(mean * (RANK == 1)))
+    by_receiver = torch.cat([full(rank + 1, 1) for rank in RANKS])
+    close(gradient(hvd.alltoall, SIZE), by_receiver)
+    close(gradient(lambda t: hvd.alltoall(t, [0] * (SIZE - 1) + [2])[0]), full(SIZE))
+    close(gradient(hvd.reducescatter, SIZE), by_receiver)
+
+
+def check_sync_batch_norm_equals_batch_norm_on_the_whole_batch():
+    for shape, rows, options in [
+        ((3, 4, 4), [2] * SIZE, {}),
+        ((3,), [1, 4, 2][:SIZE], {"momentum": None}),
+        ((3, 5), [0, 3, 1][:SIZE], {"affine": False}),
+        ((3, 5), [2, 1, 3][:SIZE], {"track_running_stats": False}),
+    ]:
+        plain = (nn.BatchNorm2d if len(shape) == 3 else nn.BatchNorm1d)(3, **options)
+        ours = hvd.SyncBatchNorm(3, **options).to(hvd.device(), torch.float64)
+        plain.to(hvd.device(), torch.float64)
+        for seed, parameter in enumerate(plain.parameters()):
+            parameter.data = rand(seed, 3)
+        ours.load_state_dict(plain.state_dict())
+        mine = slice(sum(rows[:RANK]), sum(rows[: RANK + 1]))
+        for step in range(3):
+            whole = (rand(step, sum(rows), *shape) + 100).requires_grad_()
+            part, weights = whole.detach()[mine].requires_grad_(), rand(step + 9, *whole.shape)
+            expected, actual = plain(whole), ours(part)
+            expected.backward(weights)
+            actual.backward(weights[mine])
+            close((actual, part.grad), (expected[mine], whole.grad[mine]), 1e-7)
+        close(ours.state_dict(), plain.state_dict(), 1e-7)
+        for a, b in zip(ours.parameters(), plain.parameters(), strict=True):
+            close(hvd.allreduce(a.grad, op=hvd.Sum), b.grad, 1e-7)
+        close(ours.eval()(whole), plain.eval()(whole), 1e-7)
+
+
+def check_sync_batch_norm_in_training_and_under_autocast():
+    model = mlp()
+    model.insert(1, hvd.SyncBatchNorm(8).to(model[0].weight))
+    plain = copy.deepcopy(model)
+    plain[1] = nn.BatchNorm1d(8).to(model[0].weight)
+    optimizers = hvd.DistributedOptimizer(sgd(model)), sgd(plain)
+    for step in range(5):
+        whole = rand(step, 2 * SIZE, 5)
+        for net, optimizer, batch in zip((model, plain), optimizers, (whole[RANK::SIZE], whole), strict=True):
+            optimizer.zero_grad()
+            net(batch).square().mean().backward()
+            optimizer.step()
+    close(model.state_dict(), plain.state_dict())
+    del optimizers, optimizer
+    with torch.autocast(hvd.device().type, torch.bfloat16):
+        actual, expected = model.float()(whole[RANK::SIZE].float()), plain.float()(whole.float())
+    close(actual, expected[RANK::SIZE], 0.03)
+    [gradient] = torch.autograd.grad(actual.float().square().mean(), model[0].weight)
+    close(
+        hvd.allreduce(gradient), *torch.autograd.grad(expected.float().square().mean(), plain[0].weight), 0.03
+    )
+
+
+def check_ddp_in_one_process_group_after_another():
+    def train(side):
+        if side.distributed:
+            side.model = nn.parallel.DistributedDataParallel(side.model)
+        side.train(sgd(side.model))
+        side.model = getattr(side.model, "module", side.model)
+
+    before = dict(os.environ)
+    for _ in range(2):
+        with hvd.torch_process_group():
+            assert (dist.get_rank(), os.environ["WORLD_SIZE"]) == (RANK, str(SIZE))
+            assert "nccl" in dist.get_backend() or _scope.current().guard.transport.device is None
+            compare(train)
+        assert not dist.is_initialized() and dict(os.environ) == before
+
+
+def check_no_rank_waits_in_torch_for_one_that_raised_or_left():
+    for culprit, fault in (0, "raised KeyError: 'lost'"), (1, "raised KeyError: 'lost'"), (1, "had left"):
+        with pytest.raises((KeyError, hvd.HorovodInternalError)) as caught, hvd.torch_process_group():
+            group = dist.new_group()
+            dist.all_reduce(torch.ones(1, device=hvd.device()), group=group)
+            if culprit != RANK:
+                for _ in range(3):
+                    dist.all_reduce(total := torch.ones(1, device=hvd.device()), group=group)
+                    total.item()
+            elif "raised" in fault:
+                raise KeyError("lost")
+        hvd.shutdown()
+        hvd.init()
+        assert not dist.is_initialized()
+        if culprit != RANK:
+            caught.match(rf"rank {culprit} \(.*\) {fault}")
