@@ -28,5 +28,5 @@ def needs_extra(package: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         if error.name != package:
             raise
-        message = f"This needs {package}. Run `pip install {package}`, or install hpsearch with its {package} extra."
+        message = f"This needs {package}. Run `pip install {package}`, or install hpsearch[{package}]."
         raise ModuleNotFoundError(message, name=package) from None

@@ -47,7 +47,7 @@ class Tensors:
         return tensor
 
     def integers(self, values: list[int]) -> Tensor:
-        return np.array(values, np.int32)
+        return np.array(values, np.int64)
 
 
 ARRAYS = Tensors()

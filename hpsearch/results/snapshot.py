@@ -10,12 +10,13 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from optuna.study import StudyDirection
+from optuna.study import Study, StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from hpsearch.errors import UsageError
 from hpsearch.study.file.spec import DECODED
 from hpsearch.study.records import ERROR, FAILURE, INTERRUPTIONS, PLACEMENT, RUNS
+from hpsearch.study.search.internals import storage_of
 
 _FIXED_PARAMS = "fixed_params"  # where `Study.enqueue_trial` keeps a waiting trial's parameters
 _METRIC_NAMES = "study:metric_names"  # where `Study.set_metric_names` keeps them
@@ -135,6 +136,12 @@ class FailureGroup:
     kind: str
     cause: str  # of the latest trial
     trials: deque[FrozenTrial]
+
+
+def of_study(study: Study) -> Snapshot:
+    storage, study_id = storage_of(study)
+    attrs, trials = storage.get_study_system_attrs(study_id), study.get_trials(deepcopy=False)
+    return Snapshot(study_id, study.study_name, study.directions, attrs, trials, {}, datetime.now())
 
 
 def is_feasible(trial: FrozenTrial) -> bool:

@@ -1,7 +1,7 @@
 """Creates or loads the study that a study file describes, and refuses changes that it cannot take."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import optuna
@@ -18,6 +18,7 @@ from hpsearch.study.file.objective import add_import_folder
 from hpsearch.study.file.problems import show
 from hpsearch.study.file.space import describe
 from hpsearch.study.file.spec import DECODED
+from hpsearch.study.quiet import quiet_optuna
 from hpsearch.study.search.samplers import build_pruner, build_sampler
 from hpsearch.study.store import open_storage
 
@@ -29,7 +30,7 @@ def open_study(spec: StudyFile) -> optuna.Study:
     except UsageError as error:
         raise UsageError(f"{spec.where('storage')}: {error}") from None
     # Creating first, and looking only then, is safe when several jobs start together.
-    with _quiet_optuna(), contextlib.suppress(DuplicatedStudyError):
+    with quiet_optuna(), contextlib.suppress(DuplicatedStudyError):
         storage.create_new_study([StudyDirection[word.upper()] for word in spec.directions], spec.name)
     study_id = storage.get_study_id_from_name(spec.name)
     check_stored(spec, storage, study_id)
@@ -100,13 +101,3 @@ def _change(old: Any, new: Any) -> str | None:
     if before == after:
         return None
     return "its choices in another order" if sorted(before) == sorted(after) else "other choices"
-
-
-@contextlib.contextmanager
-def _quiet_optuna() -> Iterator[None]:
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(max(verbosity, optuna.logging.WARNING))
-    try:
-        yield
-    finally:
-        optuna.logging.set_verbosity(verbosity)

@@ -1,9 +1,13 @@
 """What ranks and the coordinator tell each other about a trial, and the attributes that store it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
 from typing import Any, Literal
 
 from optuna.distributions import BaseDistribution
+from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 ERROR = "hpsearch:error"  # a trial's user attribute: `Failure.text`
@@ -63,3 +67,27 @@ class Assignment:
     distributions: dict[str, BaseDistribution] = field(default_factory=dict)
     user_attrs: dict[str, Any] = field(default_factory=dict)
     reported: dict[int, float] = field(default_factory=dict)  # the steps of earlier tries
+
+
+@dataclass(frozen=True)
+class Order:
+    """An assignment as the coordinator sends it to a group."""
+
+    assignment: Assignment
+    folder: Path
+    seed: int
+    started: datetime
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What every rank knows about the run."""
+
+    name: str
+    directions: tuple[StudyDirection, ...]
+    reduce: str
+    trial_timeout: float | None = None
+    keep_output: bool = False  # in the trial's folder, with the evidence of a crash
+    # Exceptions of other kinds end the run, and are raised on every rank.
+    catch: tuple[type[BaseException], ...] = (BaseException,)
+    decode: Callable[[str, Any], Any] = field(default=lambda name, value: value)

@@ -8,7 +8,10 @@ from mpi4py import MPI
 
 SIZE = MPI.COMM_WORLD.size
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-DTYPES = [*map(np.dtype, ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"]), BFLOAT16]
+DTYPES = [
+    *map(np.dtype, ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"]),
+    BFLOAT16,
+]
 
 
 def sample(seed, shape, dtype):

@@ -1,6 +1,7 @@
 """Follows a study's trials, from every job, at a cost that does not depend on how many have ended."""
 
 from collections import deque
+from datetime import datetime
 
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
@@ -28,7 +29,7 @@ def crashes(trial: FrozenTrial) -> int:
 class Ledger:
     """All of it is derived from stored trials, so a kill loses nothing and every job comes to agree."""
 
-    def __init__(self, storage: BaseStorage, study_id: int, retries: int) -> None:
+    def __init__(self, storage: BaseStorage, study_id: int, retries: int, since: datetime) -> None:
         self._storage = storage
         self._study_id = study_id
         self._retries = retries
@@ -40,7 +41,11 @@ class Ledger:
         self.waiting: deque[int] = deque()  # ids
         self.due: dict[int, FrozenTrial] = {}  # interrupted and not yet retried, by number
         self.update()
-        self._failed_earlier = {trial.number for trial in self.finished if trial.state == TrialState.FAIL}
+        self._failed_earlier = {
+            trial.number
+            for trial in self.finished
+            if trial.state == TrialState.FAIL and (trial.datetime_start or datetime.min) < since
+        }
 
     def update(self) -> None:
         for trial_id in list(self.running):
@@ -69,6 +74,9 @@ class Ledger:
 
     def given_up(self, trial: FrozenTrial) -> bool:
         return failure_kind(trial) == "crash" and crashes(trial) > self._retries
+
+    def is_last_try(self, trial: FrozenTrial) -> bool:
+        return crashes(trial) >= max(self._retries, 1)
 
     def settles(self, trial: FrozenTrial) -> bool:
         """Whether this finished trial is the last word on its grid cell or enqueued entry in this run."""

@@ -6,6 +6,7 @@ import math
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 import optuna
@@ -38,6 +39,7 @@ class Search:
 
     `budget` limits the study's complete, pruned and running trials over every run and job. `more` limits
     the trials that this object starts, however they end. `blame` says why the trials of dead jobs ended.
+    `since` is when this run began, if that was before this process: what failed since is not tried again.
 
     With `hpsearch.Storage`, claims are atomic and dead jobs' trials are retried. Other storages have
     neither a lock nor a way to tell a dead job.
@@ -54,6 +56,7 @@ class Search:
         retries: int = 2,
         callbacks: Sequence[Callable[[optuna.Study, FrozenTrial], object]] = (),
         blame: Callable[[list[FrozenTrial]], Mapping[int, Failure]] | None = None,
+        since: datetime = datetime.max,
     ) -> None:
         self.stopped = False
         self._study = study
@@ -71,7 +74,7 @@ class Search:
         self._refresh()
         internals.take_stop_request(study)
         self._stop_mark = self._read_stop_mark()
-        self._ledger = Ledger(self._storage, self._study_id, retries)
+        self._ledger = Ledger(self._storage, self._study_id, retries, since)
         self._plan = Plan(self._ledger, study.sampler, enqueue)
         revise = (
             self._plan.for_brute_force if self._plan.brute_force else WorstTrials(study, self._ledger).revise
@@ -96,6 +99,12 @@ class Search:
                 return None
             choice, placed_as = self._plan.next(), None
             if isinstance(choice, FrozenTrial):
+                # A crash of unknown cause is charged to every running trial. So last tries go one at a
+                # time, or a trial would be given up only for running beside the one that crashes.
+                if self._ledger.is_last_try(choice) and any(
+                    self._ledger.is_last_try(self._storage.get_trial(other)) for other in self._open
+                ):
+                    return None
                 placed_as = first_number(choice) if RETRY in choice.system_attrs else self._ledger.size
                 choice.user_attrs[PLACEMENT] = placement(placed_as)
             return choice
@@ -127,7 +136,7 @@ class Search:
         value = self._sampler.suggest(opened.trial, name, distribution)
         # A commit for each suggestion would be most of a trial's cost, so only a retry pays it.
         if opened.retried and name not in opened.asked:
-            self._commit_parameters()
+            self.flush()
         opened.asked[name] = distribution
         return value
 
@@ -230,7 +239,7 @@ class Search:
         trial, params = self._sampler.draw(trial_id, self._space, draws, taken)
         self._open[trial_id] = _OpenTrial(trial, dict(self._space), RETRY in claimed.system_attrs)
         if not given:
-            self._commit_parameters()
+            self.flush()
         return Assignment(
             trial_id=trial_id,
             number=claimed.number,
@@ -241,10 +250,14 @@ class Search:
             reported=dict(claimed.intermediate_values),
         )
 
-    def _commit_parameters(self) -> None:
-        """Parameters that kill the job at once would be gone before the store's next batch."""
+    def flush(self) -> None:
+        """Commits now. Parameters that kill the job at once would be gone before the store's next batch."""
         if self._store:
             self._store.flush()
+
+    def examine(self, trial_id: int) -> Failure | None:
+        """What `blame` makes of a running trial, one of whose ranks has died."""
+        return self._blame([self._storage.get_trial(trial_id)]).get(trial_id) if self._blame else None
 
     def _so_far(self, trial_id: int, opened: _OpenTrial) -> FrozenTrial:
         """The stored trial, less the steps of earlier tries that this one has not reached again."""

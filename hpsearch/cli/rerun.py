@@ -1,0 +1,46 @@
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hpsearch.cli._job import FileArgument, SetOption, launch_self, on_ranks
+from hpsearch.cli._launch_options import Hostfile, Hosts, Ranks
+
+
+def command(
+    file: FileArgument,
+    number: Annotated[int | None, typer.Argument(min=0, help="The trial. By default the best.")] = None,
+    overrides: SetOption = None,
+    ranks: Ranks = None,
+    hosts: Hosts = None,
+    hostfile: Hostfile = None,
+) -> None:
+    """Train a trial again on all ranks, without changing the study."""
+    arguments = [file] if number is None else [file, number]
+    launch_self("rerun", arguments, overrides, ranks, hosts, hostfile, restart=False)
+    on_ranks(lambda: _rerun(file, number, overrides or []))
+
+
+def _rerun(file: Path, number: int | None, overrides: list[str]) -> int:
+    from hpsearch.study import job, rerun
+
+    originals = []
+
+    def read() -> job.StudyFile:
+        from hpsearch.results.reading import chosen_trial
+
+        spec = job.read(file, overrides)
+        originals.append(chosen_trial(spec.storage, number, spec.name))
+        return replace(spec, ranks_per_trial=None)
+
+    finished = job.run(read, lambda spec, _: rerun.open_rerun(spec, originals[0]))
+    if finished.study:
+        from hpsearch.results import terminal
+        from hpsearch.results.snapshot import of_study
+
+        snapshot = of_study(finished.study)
+        for trial in snapshot.trials:
+            trial.number = originals[0].number
+            print("\n".join(terminal.show(snapshot, trial)))
+    return finished.status

@@ -1,0 +1,77 @@
+"""Ends a job on SIGINT or SIGTERM, and tells the user's signal from a launcher's after a rank has died."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+import psutil
+
+from hpsearch.collectives.library import MPI
+from hpsearch.dist._launch_status import note_exit
+from hpsearch.dist._world import World
+
+_HEARING_SECONDS = 0.08  # for word from the other hosts, out of the 0.25 s that Open MPI leaves
+PATIENCE_SECONDS = 5.0  # that a signalled rank gives the coordinator
+
+
+class Interruption:
+    """Collective to make. Each rank can see whether its host's other ranks are alive."""
+
+    def __init__(self, world: World) -> None:
+        self._hosts: Sequence[str] = world.hosts
+        self._is_first = world.rank == 0
+        # Ranks in containers of their own cannot see each other's processes.
+        everyone = world.comm.allgather((os.readlink("/proc/self/ns/pid"), os.getpid()))
+        self._neighbours = {
+            rank: pid
+            for rank, (namespace, pid) in enumerate(everyone)
+            if (world.hosts[rank], namespace) == (world.hosts[world.rank], everyone[world.rank][0])
+        }
+        self.number = 0  # of the first signal that the coordinator heard of
+        self._since = 0.0
+        self._heard: set[int] = set()
+        self._dead: set[int] = set()
+
+    def dead_neighbours(self) -> list[int]:
+        return [rank for rank, pid in self._neighbours.items() if not _alive(pid)]
+
+    def hear(self, rank: int, number: int, dead: list[int]) -> None:
+        if not self.number:
+            self.number, self._since = number, time.monotonic()
+        self._heard.add(rank)
+        self._dead.update(dead)
+
+    def _silent(self) -> set[int]:
+        heard = {self._hosts[rank] for rank in self._heard | {0}}
+        return {rank for rank, host in enumerate(self._hosts) if host not in heard}
+
+    def settled(self) -> bool:
+        return bool(self.number) and (not self._silent() or time.monotonic() > self._since + _HEARING_SECONDS)
+
+    def dead(self) -> set[int]:
+        # A launcher signals every rank. If rank 0 was spared, someone signalled single processes.
+        return self._dead | self._silent() if 0 in self._heard else self._dead
+
+    def abort(self, status: int, orderly: bool) -> NoReturn:
+        """`-np` starts the job again unless its end is `orderly`."""
+        if orderly and self._is_first:
+            note_exit(status)
+        abort(status)
+
+
+def _alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def abort(status: int) -> NoReturn:
+    """Ends every rank now. The cause has been told, so MPI's banner is not wanted."""
+    sys.stdout.flush()
+    if MPI.COMM_WORLD.size > 1:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        MPI.COMM_WORLD.Abort(status)
+    os._exit(status)

@@ -1,0 +1,179 @@
+"""`MPIStudy`: runs an Optuna study's trials on MPI ranks."""
+
+import contextlib
+import functools
+import gc
+import logging
+import math
+import pickle
+import re
+import signal
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial
+
+from hpsearch.collectives.library import MPI
+from hpsearch.dist._scope import abort_on_uncaught_exception
+from hpsearch.dist._world import world
+from hpsearch.errors import UsageError
+from hpsearch.study import values
+from hpsearch.study.coordinator import Plan
+from hpsearch.study.display import Display
+from hpsearch.study.file.spec import DECODED
+from hpsearch.study.quiet import quiet_optuna
+from hpsearch.study.records import Rules
+from hpsearch.study.search import Search
+from hpsearch.study.search.internals import storage_of
+from hpsearch.study.team import Team, from_first, homes
+from hpsearch.study.watchdog import Watchdog
+
+# Rank 0 may fail to open its study while the others already wait for it.
+abort_on_uncaught_exception()
+
+_READERS = frozenset(
+    [
+        "best_params",
+        "best_trial",
+        "best_trials",
+        "best_value",
+        "direction",
+        "directions",
+        "get_trials",
+        "metric_names",
+        "study_name",
+        "trials",
+        "trials_dataframe",
+        "user_attrs",
+    ]
+)
+_WRITERS = frozenset(
+    ["add_trial", "add_trials", "enqueue_trial", "set_metric_names", "set_user_attr", "stop"]
+)
+
+
+def best_so_far(study: optuna.Study) -> FrozenTrial | None:
+    with contextlib.suppress(ValueError, RuntimeError):  # no result yet, or several objectives
+        return study.best_trial
+    return None
+
+
+class MPIStudy:
+    """Wraps the Optuna study of rank 0. The other ranks may pass None.
+
+    Making it and `optimize` are collective. Reading results (`best_trial`, `trials` and so on) is not:
+    each rank has a copy from the end of the last of those. Methods that change the study, such as
+    `enqueue_trial`, act on rank 0 and do nothing on the others.
+    """
+
+    def __init__(
+        self,
+        study: optuna.Study | None,
+        comm: MPI.Intracomm | None = None,
+        *,
+        ranks_per_trial: int | None = None,
+        reduce: str = "mean",
+    ) -> None:
+        if reduce not in values.REDUCTIONS:
+            raise UsageError(f'Unknown reduce "{reduce}". Use one of {", ".join(values.REDUCTIONS)}.')
+        self._world = world(comm)
+        self.comm = self._world.comm
+        self._study = study if self._world.rank == 0 else None
+        self._ranks_per_trial, self._reduce = ranks_per_trial, reduce
+        Team(self._world, ranks_per_trial).__exit__()  # refuses a wrong launch now, and pins the rank
+        self._share_results()
+
+    def optimize(
+        self,
+        func: Callable[..., Any],
+        n_trials: int | None = None,
+        timeout: float | None = None,
+        n_jobs: int = 1,
+        catch: Iterable[type[Exception]] | type[Exception] = (),
+        callbacks: Iterable[Callable[[optuna.Study, FrozenTrial], None]] | None = None,
+        gc_after_trial: bool = False,
+        show_progress_bar: bool = False,
+    ) -> None:
+        """As Optuna's. An error that is not in `catch` is raised on every rank. Callbacks run on rank 0."""
+        if n_jobs != 1:
+            raise UsageError("MPIStudy runs several trials at once with ranks_per_trial, not with n_jobs.")
+        rules = Rules(
+            self.study_name,
+            tuple(self.directions),
+            self._reduce,
+            catch=tuple(catch) if isinstance(catch, Iterable) else (catch,),
+        )
+        lines = optuna.logging.get_verbosity() <= logging.INFO
+        display = Display(rules.decode, lines=lines, bar=show_progress_bar and self._world.rank == 0)
+        plans: list[Plan] = []
+
+        def plan() -> None:
+            assert self._study
+            deadline = math.inf if timeout is None else time.time() + timeout
+            folder = Path(re.sub(r"[/\0]", "_", rules.name) + "-trials").absolute()
+            search = Search(self._study, more=n_trials, callbacks=list(callbacks or ()))
+            plans.append(Plan(search, homes(folder, rules.name, None), deadline))
+            display.begin(rules.directions, best_so_far(self._study), deadline)
+
+        # Alone, as in a notebook, Ctrl-C keeps its usual meaning.
+        signals = (signal.SIGTERM, signal.SIGUSR1, *([signal.SIGINT] if self._world.size > 1 else []))
+        with Team(self._world, self._ranks_per_trial) as team, Watchdog(signals) as watchdog, display:
+            team.connect(None)
+            from_first(self._world, plan)
+            try:
+                objective = _collecting(func) if gc_after_trial else func
+                team.run(objective, rules, next(iter(plans), None), watchdog, display)
+            finally:
+                self._share_results()
+
+    def _share_results(self) -> None:
+        def pack() -> bytes:
+            if not isinstance(self._study, optuna.Study):
+                raise UsageError(f"MPIStudy needs an optuna.Study on rank 0, not {self._study!r}.")
+            storage, study_id = storage_of(study := self._study)
+            attrs = study.user_attrs, storage.get_study_system_attrs(study_id)
+            return pickle.dumps(
+                (study.study_name, study.directions, *attrs, study.get_trials(deepcopy=False))
+            )
+
+        self._packed = from_first(self._world, pack)
+        self._results: optuna.Study | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _READERS:
+            self._results = self._results or _unpack(self._packed)
+            return getattr(self._results, name)
+        if name in _WRITERS:
+            return getattr(self._study, name) if self._study else lambda *args, **kwargs: None
+        raise AttributeError(f"MPIStudy has no attribute {name!r}")
+
+
+def _collecting(func: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(func)
+    def objective(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return func(*args, **kwargs)
+        finally:
+            gc.collect()
+
+    return objective
+
+
+def _unpack(packed: bytes) -> optuna.Study:
+    name, directions, user_attrs, system_attrs, trials = pickle.loads(packed)
+    with quiet_optuna():
+        study = optuna.create_study(study_name=name, directions=directions)
+    storage, study_id = storage_of(study)
+    for key, value in user_attrs.items():
+        study.set_user_attr(key, value)
+    for key, value in system_attrs.items():
+        storage.set_study_system_attr(study_id, key, value)
+    for trial in trials:
+        for parameter, meanings in system_attrs.get(DECODED, {}).items():
+            if trial.params.get(parameter) in meanings:
+                trial.params[parameter] = meanings[trial.params[parameter]]
+        storage.create_new_trial(study_id, trial)
+    return study

@@ -1,0 +1,2 @@
+objective: ../examples/quadratic.py:objective
+n_trials: 30
