@@ -31,8 +31,7 @@ class Segment(mmap.mmap):
 
     def peer(self, location: Location) -> Array:
         """A peer's bytes, from its `location` on."""
-        inode, data = self.peers.get(location.pid, (None, None))
-        if inode != location.inode:
+        if self.peers.get(location.pid, (None,))[0] != location.inode:
             path = f"/proc/{location.pid}/fd/{location.descriptor}"
             # In a container of its own, a rank's process id means some other process here.
             if os.stat(path).st_ino != location.inode:
@@ -40,7 +39,7 @@ class Segment(mmap.mmap):
             with open(path, "r+b") as file:
                 data = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
             self.peers[location.pid] = location.inode, data
-        return data[location.offset :]
+        return self.peers[location.pid][1][location.offset :]
 
 
 _segments: weakref.WeakSet[Segment] = weakref.WeakSet()

@@ -26,7 +26,7 @@ class ShmBackend(MPIBackend):
         self._local = MPI.Intracomm(local)
         self._one_host = local.size == comm.size
         leaders = comm.Split(0 if local.rank == 0 and not self._one_host else MPI.UNDEFINED, comm.rank)
-        self._leaders = MPIBackend(leaders) if leaders else None
+        self._leaders = MPIBackend(MPI.Intracomm(leaders)) if leaders else None
         self._owned = [each for each in (local, leaders) if each]
 
         # Two halves take turns, so that a rank may fill one while slower ranks still read the other.

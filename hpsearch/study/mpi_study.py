@@ -34,25 +34,11 @@ from hpsearch.study.watchdog import Watchdog
 # Rank 0 may fail to open its study while the others already wait for it.
 abort_on_uncaught_exception()
 
-_READERS = frozenset(
-    [
-        "best_params",
-        "best_trial",
-        "best_trials",
-        "best_value",
-        "direction",
-        "directions",
-        "get_trials",
-        "metric_names",
-        "study_name",
-        "trials",
-        "trials_dataframe",
-        "user_attrs",
-    ]
-)
-_WRITERS = frozenset(
-    ["add_trial", "add_trials", "enqueue_trial", "set_metric_names", "set_user_attr", "stop"]
-)
+_READERS = {
+    *("best_params", "best_trial", "best_trials", "best_value", "direction", "directions", "get_trials"),
+    *("metric_names", "study_name", "trials", "trials_dataframe", "user_attrs"),
+}
+_WRITERS = {"add_trial", "add_trials", "enqueue_trial", "set_metric_names", "set_user_attr", "stop"}
 
 
 def best_so_far(study: optuna.Study) -> FrozenTrial | None:

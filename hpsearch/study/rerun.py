@@ -38,7 +38,7 @@ def open_rerun(spec: StudyFile, original: FrozenTrial) -> tuple[optuna.Study, Pl
     with quiet_optuna():
         study = optuna.create_study(
             study_name=spec.name,
-            directions=spec.directions,
+            directions=[optuna.study.StudyDirection[word.upper()] for word in spec.directions],
             sampler=optuna.samplers.RandomSampler(spec.seed),
             pruner=optuna.pruners.NopPruner(),
         )

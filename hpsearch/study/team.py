@@ -132,9 +132,11 @@ class Team:
         mail, interruption = Mail(world.comm), Interruption(world)
         echo = display.say if world.rank == 0 and len(self.groups) == 1 else None
         worker = Worker(objective, rules, world, mail, watchdog, echo)
-        coordinator = plan and Coordinator(
-            plan, self.groups, self._roster, rules.trial_timeout, mail, display, interruption
-        )
+        coordinator = None
+        if plan:
+            coordinator = Coordinator(
+                plan, self.groups, self._roster, rules.trial_timeout, mail, display, interruption
+            )
 
         def on_signal(number: int) -> None:
             if number == signal.SIGUSR1:
