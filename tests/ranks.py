@@ -110,11 +110,14 @@ class Mpi:
     def run(self, ranks, *command, env=None, **options):
         return run(*self.launcher, "-np", ranks, *command, env={**self.env, **(env or {})}, **options)
 
-    def check(self, ranks, program, *arguments, **options):
-        """Runs the `check_*` functions of a program (see tests/checks.py). Gives each one's error or None."""
-        result = self.run(
-            ranks, sys.executable, "-m", "tests.checks", program, *arguments, cwd=ROOT, **options
-        )
+    def check(self, ranks, program, *arguments, cwd=ROOT, env=None, **options):
+        """Runs a program's `check_*` functions (see tests/checks.py). Gives each one's error or None."""
+        env = {
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+            **(env or {}),
+        }
+        command = [sys.executable, "-m", "tests.checks", program, *arguments]
+        result = self.run(ranks, *command, cwd=cwd, env=env, **options)
         return json.loads(result.stdout.splitlines()[-1])
 
 

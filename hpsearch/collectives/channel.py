@@ -131,6 +131,10 @@ class Channel:
             self.torn = True
             request.end(error=error)
 
+    @property
+    def gpu_aborted(self) -> bool:
+        return self._gpu is not None and self._gpu.closed
+
     def drain_gpu(self) -> None:
         if self._gpu:
             self._gpu.drain()
@@ -145,6 +149,12 @@ class Channel:
         if self._host:
             self._host.close()
         self._host = None
+
+    def revoke(self) -> None:
+        self.drop_gpu()
+        for comm in (self.comm, *(self._host.owned if isinstance(self._host, ShmBackend) else ())):
+            comm.Revoke()
+        self._host, self.pending, self._offered = None, [], []
 
     def free(self) -> None:
         self.drop_gpu()

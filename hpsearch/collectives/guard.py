@@ -22,6 +22,7 @@ _IN_FLIGHT_SECONDS = 0.5  # a message sent before a notice has arrived this long
 _TORN_SECONDS = 20.0
 
 _log = logging.getLogger("hpsearch")
+_revoked: list["Guard"] = []  # MPI may still write to the buffers of their open rounds
 
 
 class Guard:
@@ -287,16 +288,17 @@ class Guard:
                 rounds = {members: c.rounds - (c.round is not None) for members, c in self.channels.items()}
                 self.notices.send(Notice("failed", text, rounds))
 
-    def settle(self, outcome: T) -> list[T]:
+    def settle(self, outcome: T, orderly: bool = False) -> list[T]:
         """Waits until every rank has come here, and gives each one's `outcome`.
 
-        Afterwards the guard is as new. Raises only if the ranks are beyond saving.
+        Afterwards the guard is as new. After a failure that includes the NCCL communicator, unless all
+        call their leaving `orderly`. Raises only if the ranks are beyond saving.
         """
         with self._lock:
             self._close_channels()
             for channel in self.channels.values():
                 channel.drain_gpu()
-            unwell = self._failed or self.error is not None
+            unwell = self.everyone.gpu_aborted or ((self._failed or self.error is not None) and not orderly)
             gathered = self.everyone.comm.allgather((outcome, self.notices.counts[self.rank], unwell))
             outcomes, sent, failures = zip(*gathered, strict=True)
             self.notices.clear(list(sent))
@@ -326,6 +328,13 @@ class Guard:
                 )
 
         self._watch(closed, lambda: Notice("returned", "", self._rounds()), inspect)
+
+    def revoke(self) -> None:
+        """In place of `settle` and `free` after a rank's death, under ULFM: ends every rank's waits."""
+        self.break_off(CollectiveError("A rank died."))
+        for channel in self.channels.values():
+            channel.revoke()
+        _revoked.append(self)
 
     def free(self) -> None:
         """After `settle`."""

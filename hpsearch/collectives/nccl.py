@@ -161,6 +161,10 @@ class NcclBackend(Backend):
             self._fusion = cupy.empty(_FUSION_BYTES, np.uint8)
         return self._fusion
 
+    @property
+    def closed(self) -> bool:
+        return self._closed.is_set()
+
     def drain(self) -> None:
         """Waits for the queued exchanges, on which other ranks may depend."""
         while self._launches and not self._closed.is_set():

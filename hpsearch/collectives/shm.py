@@ -27,7 +27,7 @@ class ShmBackend(MPIBackend):
         self._one_host = local.size == comm.size
         leaders = comm.Split(0 if local.rank == 0 and not self._one_host else MPI.UNDEFINED, comm.rank)
         self._leaders = MPIBackend(MPI.Intracomm(leaders)) if leaders else None
-        self._owned = [each for each in (local, leaders) if each]
+        self.owned = [each for each in (local, leaders) if each]
 
         # Two halves take turns, so that a rank may fill one while slower ranks still read the other.
         self._chunk = _CHUNK_BYTES if self._one_host else _NETWORK_CHUNK_BYTES
@@ -105,5 +105,5 @@ class ShmBackend(MPIBackend):
     def close(self) -> None:
         super().close()
         self._staging = []
-        while self._owned:
-            self._owned.pop().Free()
+        while self.owned:
+            self.owned.pop().Free()

@@ -60,7 +60,7 @@ class Worker:
             ending = self._attempt(order, guard, comm, files)
             if guard.rank:  # the first rank's calls are ahead of its own `finish`
                 self._mail.confirm()
-            endings = guard.settle(ending)
+            endings = guard.settle(ending, orderly=ending.how != "failed")
         comm.release()
 
         failures = {member: ending.failure for member, ending in enumerate(endings) if ending.failure}
@@ -115,10 +115,16 @@ class Worker:
     def _timer(self, order: Order, guard: Guard) -> Timer | None:
         if self._rules.trial_timeout is None:
             return None
+        self.evidence.note(limit=self._rules.trial_timeout)
+
+        def overdue(stack: str) -> None:
+            self.evidence.note(overdue=stack)
+            self._mail.tell("overdue", order.assignment.trial_id, stack)
+
         return Timer(
             self._rules.trial_timeout,
             guard.interrupt,
-            lambda stack: self._mail.tell("overdue", order.assignment.trial_id, stack),
+            overdue,
             2 if self.evidence.descriptor is None else self.evidence.descriptor,
         )
 

@@ -1,0 +1,47 @@
+"""The sum of a float32 tensor in place on two ranks, beside torch.distributed and mpi4py.
+
+Usage: python -m benchmarks.allreduce [--gpu]
+"""
+
+import sys
+
+from benchmarks.timing import interleaved, medians, on_ranks, table
+
+SIZES = {"4 B": 4, "4 kB": 4 << 10, "64 kB": 64 << 10, "256 kB": 256 << 10}
+SIZES |= {f"{megabytes} MB": megabytes << 20 for megabytes in (1, 4, 16, 64)}
+
+
+def main(gpu):
+    import torch
+    from mpi4py import MPI
+
+    import hpsearch.dist.torch as hvd
+    from benchmarks.peers import connect
+
+    device, finish = connect(gpu)
+
+    def measure(size):
+        tensor = torch.randn(size // 4, device=device)
+        rivals = {
+            "hpsearch": lambda: hvd.allreduce_(tensor, op=hvd.Sum),
+            "torch": lambda: torch.distributed.all_reduce(tensor),
+        }
+        if not gpu:
+            array = tensor.numpy()
+            rivals["mpi4py"] = lambda: MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, array)
+        repeats = 20 if size <= 1 << 20 and not gpu else 3
+        return medians(interleaved(rivals, 25, MPI.COMM_WORLD.allgather, finish, repeats))
+
+    rows = []
+    for label, size in SIZES.items():
+        ours, *theirs = measure(size).values()
+        rows.append([label, f"{ours * 1e6:,.0f}", *(f"{t * 1e6:,.0f} ({t / ours:.2f}×)" for t in theirs)])
+    if hvd.rank() == 0:
+        peers = ["torch on NCCL, µs"] if gpu else ["torch on gloo, µs", "mpi4py, µs"]
+        table(["size", "hpsearch, µs", *peers], rows)
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    on_ranks(__spec__.name)
+    main("--gpu" in sys.argv)
