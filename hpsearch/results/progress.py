@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
@@ -25,10 +26,7 @@ class Progress:
 def measure(study: Snapshot, target: Target) -> Progress:
     finished = study.in_state(TrialState.COMPLETE, TrialState.PRUNED)
     running = [trial for trial in study.in_state(TrialState.RUNNING) if not silent_seconds(study, trial)]
-    n_trials = study.runs[-1]["study_file"]["n_trials"] if study.runs else None
-    # A job may have overridden the file, so the file decides only what the next run would do.
-    if (n_trials is None or not running) and (file := target.loaded_study_file) and file.name == study.name:
-        n_trials = file.n_trials if n_trials is None or len(finished) < (file.n_trials or 0) else n_trials
+    n_trials = _budget(study, target, bool(running))
     if n_trials is None:
         return Progress(len(finished), None, None, is_done=False)
 
@@ -39,6 +37,20 @@ def measure(study: Snapshot, target: Target) -> Progress:
         unstarted = max(0, n_trials - len(finished) - len(running))
         seconds_left = max(*rests, (sum(rests) + unstarted * typical) / len(running))
     return Progress(len(finished), n_trials, seconds_left, is_done=len(finished) >= n_trials and not running)
+
+
+def _budget(study: Snapshot, target: Target, is_running: bool) -> int | None:
+    """That of the latest run, which may have overridden the file, unless the file has changed since."""
+    run = study.runs[-1] if study.runs else None
+    if target.study_file and not (run and is_running):
+        is_newer = not run or target.study_file.stat().st_mtime > started(run)
+        if is_newer and (file := target.loaded_study_file) and file.name == study.name:
+            return file.n_trials
+    return run["study_file"]["n_trials"] if run else None
+
+
+def started(run: dict[str, Any]) -> float:
+    return datetime.fromisoformat(run["started"]).timestamp()
 
 
 def silent_seconds(study: Snapshot, trial: FrozenTrial) -> float | None:

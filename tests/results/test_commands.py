@@ -53,6 +53,8 @@ def test_a_raised_budget_counts_once_no_job_runs(cli, own_mnist, tmp_path):
     assert cli("status", "mnist.yaml", "--json").json["n_trials"] == 12
     execute(own_mnist, "update trials set state = 'FAIL' where state = 'RUNNING'")
     assert cli("status", "mnist.yaml", "--json").json["n_trials"] == 50
+    os.utime(tmp_path / "mnist.yaml", (0, 0))  # older than the run, which then had --set n_trials=12
+    assert cli("status", "mnist.yaml", "--json").json["n_trials"] == 12
 
 
 def test_watch_prints_each_change_and_ends_with_the_study(cli, own_mnist, monkeypatch):

@@ -29,7 +29,7 @@ def browser():
 
 @pytest.fixture
 def report(browser, cli, tmp_path):
-    """Opens a study's report and draws all of it. Any error, warning or request fails the test."""
+    """Opens a study's report and draws all of it. Any error or request fails the test."""
     context = browser.new_context(offline=True, viewport={"width": 1300, "height": 900})
     problems = []
 
@@ -69,7 +69,7 @@ def test_one_objective(report, mnist):
         "null",
         "[64, 64]",
     ]
-    assert section(page, "History").locator(".scatterlayer .point").count() == 5
+    assert section(page, "History").locator(".scatterlayer .point").count() == 6
     assert section(page, "Parameter importances").locator(".bars .point").count() == 4
     assert section(page, "Learning curves").locator(".scatterlayer .trace").count() == 8
     assert section(page, "Slices").locator(".plot").count() == 4
@@ -151,6 +151,6 @@ def test_idle_time_leaves_out_the_pause_after_a_killed_job():
 def test_a_thinned_history_keeps_every_record(monkeypatch):
     monkeypatch.setattr(plots, "MOST_POINTS", 10)
     values = [(n * 37) % 101 + 1 - n / 100 for n in range(1, 101)]
-    points, best, _ = plots.Plots(snapshot([create_trial(value=v) for v in values]), 0).history().data
+    points, best, *_ = plots.Plots(snapshot([create_trial(value=v) for v in values]), 0).history().data
     assert len(points.x) < 25
     assert list(best.y) == [min(values[: n + 1]) for n in range(100)]

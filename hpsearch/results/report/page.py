@@ -92,7 +92,9 @@ def _sections(study: Snapshot, activity: timeline.Timeline) -> Iterator[str]:
         of = "" if is_single else f": {name}"
         names = list(dict.fromkeys(name for trial in objective.complete for name in trial.params))
         has_importances = names and len(objective.complete) >= _FEWEST_FOR_IMPORTANCES
-        note = "The value of each complete trial." + _sampled(objective.complete, plots.MOST_POINTS)
+        note = "Each trial's value or, if it was pruned, its last report." + _sampled(
+            objective.complete, plots.MOST_POINTS
+        )
         yield _section(f"History{of}", note, _plot(objective.history(), 280), 8)
         if has_importances:
             figure, names = objective.importances()

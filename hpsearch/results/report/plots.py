@@ -85,12 +85,19 @@ class Plots:
         figure = visualization.plot_optimization_history(self._as_study(trials), target_name=self._name)
         points, best, infeasible = figure.data
         points.update(
-            name="trial", marker={"color": COLORS["complete"], "opacity": 0.65, "size": _size(shown)}
+            name="complete", marker={"color": COLORS["complete"], "opacity": 0.65, "size": _size(shown)}
         )
         best.update(name="best so far", line={"color": COLORS["best"], "shape": "hv", "width": 2})
         infeasible.update(name="infeasible", showlegend=bool(len(infeasible.x)))
+        # Optuna leaves out pruned trials, which are often most of a study.
+        pruned = spread([t for t in self._study.in_state(TrialState.PRUNED) if t.values], MOST_SLICE_POINTS)
+        reports = [trial.values[self._objective] for trial in pruned]
+        style = {"color": COLORS["pruned"], "opacity": 0.65, "size": _size(shown) - 1}
+        figure.add_scatter(
+            x=[t.number for t in pruned], y=reports, name="pruned", mode="markers", marker=style
+        )
         figure.update_traces(hovertemplate="Trial %{x}: %{y:.6g}<extra></extra>")
-        return figure.update_xaxes(exponentformat="none").update_yaxes(type=self._value_scale())
+        return figure.update_xaxes(exponentformat="none").update_yaxes(type=self._value_scale(reports))
 
     def importances(self) -> tuple[Figure, list[str]]:
         """The plot, and the parameters from the most important down."""
@@ -126,7 +133,7 @@ class Plots:
         )
         # The worst trials are nearly white, and the first axis has its labels on the left.
         figure.update_layout(
-            plot_bgcolor="#e9edf3", xaxis_range=[-0.07 * len(names) - 0.05, len(names) * 1.02]
+            plot_bgcolor="#e9edf3", xaxis_range=[-0.07 * len(names) - 0.05, len(names) * 1.05]
         )
         figure.update_traces(opacity=0.75, selector={"mode": "lines"})
         figure.update_annotations(bgcolor="rgba(255,255,255,0.8)", font_size=11)
@@ -161,8 +168,8 @@ class Plots:
     def _as_study(self, trials: list[FrozenTrial]) -> _Shown:
         return _Shown(trials, [self._study.directions[self._objective]])
 
-    def _value_scale(self) -> str:
-        return _scale(trial.values[self._objective] for trial in self.complete)
+    def _value_scale(self, others: Iterable[float] = ()) -> str:
+        return _scale([*(trial.values[self._objective] for trial in self.complete), *others])
 
 
 def pareto_front(study: Snapshot, first: int, second: int) -> Figure:

@@ -25,7 +25,7 @@ function draw(element) {
   const { data, layout } = JSON.parse(source.textContent);
   for (const name of ["xaxis", "yaxis"]) {
     // A log axis would otherwise label 2 and 5 in each decade with a bare digit.
-    if (layout[name]?.type === "log") layout[name].minorloglabels = "complete";
+    if (layout[name]?.type === "log") Object.assign(layout[name], { minorloglabels: "complete", tickangle: 0 });
   }
   const modeBarButtons = [["zoom2d", "pan2d", "resetScale2d", "toImage"]];
   const config = { responsive: true, displaylogo: false, modeBarButtons };

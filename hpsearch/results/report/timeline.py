@@ -1,13 +1,12 @@
 """Which group ran which trial when. Optuna's timeline has a row a trial, which cannot show idle time."""
 
 from dataclasses import dataclass
-from datetime import datetime
 
 from optuna.trial import FrozenTrial, TrialState
 from plotly.graph_objects import Bar, Figure
 
 from hpsearch.results.layout import duration, plural
-from hpsearch.results.progress import SILENCE_SECONDS
+from hpsearch.results.progress import SILENCE_SECONDS, started
 from hpsearch.results.report.plots import COLORS, label
 from hpsearch.results.snapshot import Snapshot, outcome, placement
 from hpsearch.results.terminal import where
@@ -38,7 +37,7 @@ class Timeline:
 
 def lay_out(study: Snapshot) -> Timeline:
     intervals = sorted((interval, t.number, t) for t in study.trials if (interval := _interval(study, t)))
-    run_starts = [datetime.fromisoformat(run["started"]).timestamp() for run in study.runs]
+    run_starts = [started(run) for run in study.runs]
     runs: list[list[Span]] = []
     free_at: dict[int | None, list[float]] = {}  # jobs that share a study each have a group 0
     lanes: dict[tuple[int, int], str] = {}
