@@ -2,7 +2,7 @@
 
 import optuna
 import torch
-from datasets import load
+from digit_images import load
 from torch import nn
 
 import hpsearch.dist.torch as hvd
