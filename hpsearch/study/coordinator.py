@@ -78,16 +78,15 @@ class Coordinator:
     def serve(self) -> None:
         next_poll = time.monotonic() + _POLL_SECONDS
         while self._released < len(self._groups):
-            call = self._mail.take(0.01 if self._interruption.number else 0.1)
+            now = time.monotonic()
+            stuck = next((key for key, running in self._running.items() if now > running.abort_at), None)
+            call = self._mail.take(0 if stuck is not None else 0.01 if self._interruption.number else 0.1)
             if call:
                 self._dispatch(*call)
             if self._interruption.settled():
                 self._end_interrupted()
-            now = time.monotonic()
-            if not call:
-                for trial_id, running in self._running.items():
-                    if now > running.abort_at:
-                        self._end_stuck(trial_id)
+            if stuck is not None and not call:  # its end may have been among the calls that were waiting
+                self._end_stuck(stuck)
             if now >= next_poll:
                 next_poll = now + _POLL_SECONDS
                 self._safely(self._search.poll)
@@ -177,7 +176,7 @@ class Coordinator:
             self._search.set_constraint(trial_id, key, value)
 
     def _on_flush(self, _: int, trial_id: int) -> None:
-        self._search.flush()
+        self._safely(self._search.flush)  # if the database stays away, the trial goes on, to be spooled
 
     def _on_confirm(self, _: int) -> None:
         """Calls from one rank arrive in order, so the answer confirms the earlier ones."""
@@ -231,9 +230,13 @@ class Coordinator:
     def _end_stuck(self, trial_id: int) -> NoReturn:
         running = self._running[trial_id]
         failure = verdict.timeout(self._trial_timeout or 0, running.stacks, self._roster)
+        if len(running.stacks) < len(self._groups[running.group]):  # a silent rank may have left its stack
+            found = self._safely(self._search.examine, trial_id)
+            failure = found if found and found.kind == "timeout" else failure
         self._fail_all({trial_id: failure}, evidence.BYSTANDER)
         _log.error(
-            f"Trial {running.number} did not leave {watchdog.grace():g} s after its timeout. Ending the job."
+            f"The job ends, because trial {running.number} was still stuck {watchdog.grace():g} s after "
+            "its timeout."
         )
         self._interruption.abort(1, orderly=False)
 
@@ -250,10 +253,8 @@ class Coordinator:
         for trial_id, running in self._running.items():
             if rank := next((rank for rank in self._groups[running.group] if rank in dead), None):
                 found = self._safely(self._search.examine, trial_id)
-                known = found if found and found.kind != "signal" else None
-                crashes[trial_id] = known or Failure(
-                    "crash", "the process died", rank, self._roster.hosts[rank]
-                )
+                known = found if found and found.kind in ("crash", "timeout") else None
+                crashes[trial_id] = known or evidence.died(rank, self._roster.hosts[rank])
         self._fail_all(crashes, evidence.BYSTANDER)
         _log.error(f"The job ends, because {self._roster(dead)} died.")
         self._interruption.abort(1, orderly=False)

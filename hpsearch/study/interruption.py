@@ -1,5 +1,6 @@
 """Ends a job on SIGINT or SIGTERM, and tells the user's signal from a launcher's after a rank has died."""
 
+import contextlib
 import os
 import sys
 import time
@@ -32,7 +33,8 @@ class Interruption:
         self.number = 0  # of the first signal that the coordinator heard of
         self._since = 0.0
         self._heard: set[int] = set()
-        self._dead: set[int] = set()
+        self._dead: dict[str, list[int]] = {}  # by host, as its first rank to hear of the signal saw it
+        self._children = psutil.Process().children()
 
     def dead_neighbours(self) -> list[int]:
         return [rank for rank, pid in self._neighbours.items() if not _alive(pid)]
@@ -41,7 +43,7 @@ class Interruption:
         if not self.number:
             self.number, self._since = number, time.monotonic()
         self._heard.add(rank)
-        self._dead.update(dead)
+        self._dead.setdefault(self._hosts[rank], dead)
 
     def _silent(self) -> set[int]:
         heard = {self._hosts[rank] for rank in self._heard | {0}}
@@ -51,13 +53,21 @@ class Interruption:
         return bool(self.number) and (not self._silent() or time.monotonic() > self._since + _HEARING_SECONDS)
 
     def dead(self) -> set[int]:
+        dead = {rank for ranks in self._dead.values() for rank in ranks}
         # A launcher signals every rank. If rank 0 was spared, someone signalled single processes.
-        return self._dead | self._silent() if 0 in self._heard else self._dead
+        return dead | self._silent() if 0 in self._heard else dead
 
     def abort(self, status: int, orderly: bool) -> NoReturn:
         """`-np` starts the job again unless its end is `orderly`."""
         if orderly and self._is_first:
             note_exit(status)
+        if len(self._hosts) == 1:  # no launcher will end the trial's processes, such as a data loader's
+            for child in psutil.Process().children():
+                with contextlib.suppress(psutil.Error):
+                    for process in (
+                        [] if child in self._children else [*child.children(recursive=True), child]
+                    ):
+                        process.kill()
         abort(status)
 
 
@@ -70,7 +80,8 @@ def _alive(pid: int) -> bool:
 
 def abort(status: int) -> NoReturn:
     """Ends every rank now. The cause has been told, so MPI's banner is not wanted."""
-    sys.stdout.flush()
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
     if MPI.COMM_WORLD.size > 1:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         MPI.COMM_WORLD.Abort(status)

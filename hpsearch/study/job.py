@@ -137,7 +137,14 @@ def _failures_since(study: optuna.Study, since: datetime) -> int:
     ]
     recent.sort(key=lambda trial: trial.datetime_complete or since, reverse=True)
     failed = takewhile(lambda trial: trial.state == TrialState.FAIL, recent)
-    return sum(failure_kind(trial) not in ("signal", "bystander") for trial in failed)
+    # A crash of unknown cause is charged to every running trial, but is one failure.
+    return len(
+        {
+            evidence.job_of(trial) if failure_kind(trial) == "crash" else trial.number
+            for trial in failed
+            if failure_kind(trial) not in ("signal", "bystander")
+        }
+    )
 
 
 def _opening_line(spec: StudyFile, team: Team, plan: Plan) -> str:

@@ -143,10 +143,11 @@ class Team:
                 mail.tell("stop")
                 return
             dead = interruption.dead_neighbours()
-            if not dead:
-                worker.evidence.note(signal=number)
+            worker.evidence.note(signal=number, dead=dead)
             mail.tell("signalled", number, dead)
-            time.sleep(PATIENCE_SECONDS)
+            time.sleep(PATIENCE_SECONDS + (world.rank > 0))
+            if world.rank == 0:
+                display.say("The job ends before its trials are marked. The same command resumes the study.")
             interruption.abort(128 + number, orderly=not dead)
 
         with watchdog.answering(on_signal), self._serving(coordinator):

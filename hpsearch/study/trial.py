@@ -171,8 +171,11 @@ class RankTrial(BaseTrial):
 
     def save_checkpoint(self, state: Any) -> None:
         """Pickles the first rank's `state`. A kill on the way leaves the earlier checkpoint whole."""
+        with self._watchdog.paused():  # on the other ranks too, which wait for the database with the first
+            if self._channel.rank == 0:
+                self._ask("flush")  # a checkpoint must never be ahead of the stored reports
+            self._channel.guard.call(self._channel, Signature("trial.save_checkpoint"), lambda: None)
         if self._channel.rank == 0:
-            self._ask("flush")  # a checkpoint must never be ahead of the stored reports
             checkpoints.save(self.dir, state)
         self._channel.guard.call(self._channel, Signature("trial.save_checkpoint"), lambda: None)
 

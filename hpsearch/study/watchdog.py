@@ -1,7 +1,7 @@
 """A thread on each rank that answers signals and keeps a trial's time, whatever the objective is doing."""
 
 import contextlib
-import faulthandler
+import math
 import os
 import select
 import signal
@@ -11,16 +11,29 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from types import FrameType
 from typing import Any
+
+from hpsearch.errors import UsageError
+from hpsearch.study.last_resort import LastResort
 
 _TICK = 0.1
 _INTERRUPT = signal.SIGURG  # ignored by default, and hardly used by anything else
-LAST_RESORT_SECONDS = 10  # after the grace, for the coordinator to act first
+_PACKAGE = str(Path(__file__).parent.parent)
+_SHORTEST_MARGIN = 2.0
 
 
 def grace() -> float:
     """The seconds that ranks get to leave a trial that has timed out."""
-    return float(os.environ.get("HPSEARCH_TIMEOUT_GRACE", 30))
+    text = os.environ.get("HPSEARCH_TIMEOUT_GRACE") or "30"
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise UsageError(
+        f"HPSEARCH_TIMEOUT_GRACE is {text!r}. Set it to a number of seconds above 0, such as 30."
+    )
 
 
 class TrialTimeout(BaseException):
@@ -37,6 +50,23 @@ class Timer:
     stack: str | None = None  # once the time has passed
 
 
+@dataclass
+class _Timing:
+    timer: Timer
+    thread: int
+    caller: FrameType  # the frames beyond it are the objective's
+    last_resort: LastResort
+    counted_until: float
+
+    def stack(self) -> str:
+        frames = traceback.walk_stack(sys._current_frames()[self.thread])
+        inner = traceback.StackSummary.extract(takewhile(lambda each: each[0] is not self.caller, frames))[
+            ::-1
+        ]
+        own = [frame for frame in inner if not frame.filename.startswith(_PACKAGE)]
+        return "".join(traceback.format_list(own or inner)) or "  the objective's end\n"
+
+
 class Watchdog:
     """Python runs a signal's handler only between the main thread's bytecodes, which may be minutes away.
 
@@ -47,12 +77,16 @@ class Watchdog:
         self._on_signal: Callable[[int], None] | None = None
         self._heard: set[int] = set()
         self._signals = signals
-        self._timer: Timer | None = None
+        self._timing: _Timing | None = None
         self._pauses = 0
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # over `_timing`'s timers
+        self._reporting = threading.Lock()  # held while the coordinator is told of a timeout
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "Watchdog":
+        self._grace = grace()
+        self._patience = self._grace + max(self._grace / 3, _SHORTEST_MARGIN)  # the coordinator acts first
+        self._stderr = os.dup(2)  # during a trial, 2 is its log
         self._reader, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._handle) for number in self._signals}
@@ -67,8 +101,8 @@ class Watchdog:
         self._uninstall()
         os.write(self._writer, b"\0")
         self._thread.join()
-        os.close(self._reader)
-        os.close(self._writer)
+        for descriptor in (self._reader, self._writer, self._stderr):
+            os.close(descriptor)
 
     def _uninstall(self) -> None:
         if self in _installed:
@@ -81,24 +115,26 @@ class Watchdog:
         os.write(self._writer, bytes([number]))  # asyncio may have taken over the wake-up descriptor
 
     def _interrupt(self, *_: object) -> None:
-        timer = self._timer
+        timer = self._timing and self._timing.timer
         if timer and timer.stack and not self._pauses:
             timer.interrupt(TrialTimeout(f"the trial ran longer than trial_timeout ({timer.seconds:g} s)"))
 
     def _watch(self) -> None:
-        last = time.monotonic()
+        poller = select.poll()  # `select` cannot take a descriptor above 1023
+        poller.register(self._reader, select.POLLIN)
         while True:
-            if select.select([self._reader], [], [], _TICK)[0]:
+            if poller.poll(1000 * _TICK):
                 for number in os.read(self._reader, 64):
                     if number == 0:
                         return
                     if number in self._signals and number not in self._heard:
                         self._hear(number)
-            now = time.monotonic()
-            with self._lock:
-                if self._timer:
-                    self._advance(self._timer, now - max(last, self._timer_started))
-            last = now
+            with self._reporting:
+                with self._lock:
+                    timing = self._timing
+                    stack = timing and self._advance(timing)
+                if timing and stack:
+                    timing.timer.overdue(stack)
 
     def _hear(self, number: int) -> None:
         self._heard.add(number)
@@ -118,44 +154,44 @@ class Watchdog:
         finally:
             self._on_signal = None
 
-    def _advance(self, timer: Timer, seconds: float) -> None:
+    def _advance(self, timing: _Timing) -> str | None:
+        """Gives the main thread's stack if the time has just passed."""
+        timer, now = timing.timer, time.monotonic()
         if not self._pauses:
-            timer.used += seconds
-        self._arm_last_resort(timer)
-        if timer.used >= timer.seconds and timer.stack is None and not self._pauses:
-            frame = sys._current_frames()[self._timed_thread]
-            timer.stack = "".join(traceback.format_stack(frame))
-            timer.overdue(timer.stack)
-            signal.pthread_kill(self._timed_thread, _INTERRUPT)
-
-    @staticmethod
-    def _arm_last_resort(timer: Timer) -> None:
-        # Code that never releases the interpreter stops this thread too, but not faulthandler's.
-        left = timer.seconds - timer.used + grace() + LAST_RESORT_SECONDS
-        faulthandler.dump_traceback_later(max(left, _TICK), exit=True, file=timer.evidence)
+            timer.used += now - timing.counted_until
+        timing.counted_until = now
+        left = timer.seconds - timer.used
+        passed = left <= 0 and timer.stack is None and not self._pauses
+        if passed:
+            timer.stack = timing.stack()
+            signal.pthread_kill(timing.thread, _INTERRUPT)
+        # Both are put off at each tick, so they fire when this thread or the coordinator cannot act.
+        show_in = None if timer.stack else max(left, 0) + self._grace / 2
+        timing.last_resort.set(show_in, left + self._patience)
+        return timer.stack if passed else None
 
     @contextlib.contextmanager
     def timing(self, timer: Timer | None) -> Iterator[None]:
         if timer is None:
             yield
             return
+        last_resort = LastResort(timer.evidence, self._stderr)
         with self._lock:
-            self._timer, self._timer_started, self._timed_thread = (
-                timer,
-                time.monotonic(),
-                threading.get_ident(),
-            )
-            self._arm_last_resort(timer)
+            caller = sys._getframe(2)  # past contextlib's
+            self._timing = _Timing(timer, threading.get_ident(), caller, last_resort, time.monotonic())
+            last_resort.set(timer.seconds + self._grace / 2, timer.seconds + self._patience)
         try:
             yield
         finally:
             self.stop_timing()
 
     def stop_timing(self) -> None:
-        timer, self._timer = self._timer, None
-        if timer:
+        timing, self._timing = self._timing, None
+        if timing:
             with self._lock:
-                faulthandler.cancel_dump_traceback_later()
+                timing.last_resort.close()
+            with self._reporting:  # the coordinator must get that before the trial's end
+                pass
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -169,12 +205,24 @@ class Watchdog:
 
 
 _installed: list[Watchdog] = []
+_forking = threading.local()
 
 
-def _forget_in_child() -> None:
+def _before_fork() -> None:
+    # A signal that reached the child before it has dropped the wake-up descriptor would be taken for ours.
+    held = [number for watchdog in _installed for number in watchdog._signals]
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, held)
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _after_fork_in_child() -> None:
     """A data loader's worker gets SIGTERM in the normal course of things. That must not end the job."""
     for watchdog in reversed(_installed.copy()):
         watchdog._uninstall()
+    _after_fork()
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
