@@ -3,6 +3,7 @@
 Those modules import Optuna, MPI and the rest inside `command`, so that `--help` answers at once.
 """
 
+import io
 import logging
 import sys
 from importlib import import_module
@@ -33,7 +34,7 @@ def _overview(
         context.fail("Missing command.")
 
 
-def main() -> None:
+def application() -> typer.Typer:
     app = typer.Typer(
         add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
     )
@@ -44,13 +45,18 @@ def main() -> None:
             if find_spec(path):
                 module = import_module(path)
                 app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
+    return app
 
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale cannot spell
     log = logging.getLogger("hpsearch")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
-        app(prog_name="hpsearch")
+        application()(prog_name="hpsearch")
     except (UsageError, StoreError) as error:
         print(error, file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
