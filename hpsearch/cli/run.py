@@ -14,10 +14,16 @@ def command(
     ranks: Ranks = None,
     hosts: Hosts = None,
     hostfile: Hostfile = None,
+    min_ranks: Annotated[
+        int | None,
+        typer.Option(
+            "--min-np", metavar="N", help="Elastic training: go on when ranks die, with at least N of them."
+        ),
+    ] = None,
 ) -> None:
     """Run a training script on several ranks, with no study."""
     from hpsearch.dist._launch import launch
 
     if ranks is None:
         raise UsageError(f"Say how many ranks to start, as in: hpsearch run -np 4 {' '.join(program)}")
-    raise typer.Exit(launch(program, ranks, hosts=hosts, hostfile=hostfile))
+    raise typer.Exit(launch(program, ranks, hosts=hosts, hostfile=hostfile, min_ranks=min_ranks))

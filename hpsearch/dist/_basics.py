@@ -9,7 +9,8 @@ from hpsearch.collectives import operations
 from hpsearch.collectives.backend import Op
 from hpsearch.collectives.library import MPI
 from hpsearch.collectives.requests import Request, Signature
-from hpsearch.dist import _scope
+from hpsearch.dist import _membership, _scope
+from hpsearch.dist._launch_elastic import orders
 from hpsearch.dist._process_sets import (
     ProcessSet,
     add_process_set,
@@ -93,7 +94,14 @@ def init(
     if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
         raise ValueError(f'process_sets is a list of ProcessSet or "dynamic", not "{process_sets}".')
     fresh = _scope.active() is None
-    if fresh:
+    if fresh and orders():
+        if comm not in (None, MPI.COMM_WORLD) or (process_sets and not isinstance(process_sets, str)):
+            raise ValueError(
+                "With --min-np the ranks change, so init takes no comm and no process sets. "
+                "Call add_process_set in the function that hvd.elastic.run wraps."
+            )
+        _membership.begin()
+    elif fresh:
         _scope.begin(world(_communicator(comm)))
     try:
         for process_set in () if isinstance(process_sets, str) else process_sets or ():

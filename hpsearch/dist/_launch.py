@@ -19,6 +19,7 @@ from pathlib import Path
 import psutil
 
 from hpsearch.collectives import launcher
+from hpsearch.dist import _launch_elastic
 from hpsearch.dist._launch_command import find_launcher, find_library, flags, placement
 from hpsearch.dist._launch_output import Relay
 from hpsearch.dist._launch_status import STATUS_FILE, note_exit, note_progress, read_notes
@@ -40,12 +41,14 @@ def launch(
     hosts: str | None = None,
     hostfile: Path | None = None,
     restart: bool = False,
-    ulfm: bool = False,
+    min_ranks: int | None = None,
 ) -> int:
     """Runs `command` on `ranks` ranks, and gives the job's exit status."""
     _refuse_second_launcher()
     if ranks < 1:
         raise UsageError(f"-np is {ranks}. It must be at least 1.")
+    if min_ranks is not None and not 1 <= min_ranks <= ranks:
+        raise UsageError(f"--min-np is {min_ranks}. It must be from 1 to -np, which is {ranks}.")
     counts = placement(ranks, hosts, hostfile)
     search = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
     if not (program := shutil.which(command[0], path=search)):
@@ -58,14 +61,12 @@ def launch(
     launcher.forget_place(environ)
     with tempfile.NamedTemporaryFile(prefix="hpsearch-status-") as status_file, _caught_signals() as signals:
         notes = Path(status_file.name)
-        if restart:
+        command = [os.path.abspath(program), *command[1:]]
+        if restart or min_ranks:
             environ[STATUS_FILE] = str(notes)
-        words = [
-            mpirun,
-            *flags(library, ranks, counts, environ, ulfm),
-            os.path.abspath(program),
-            *command[1:],
-        ]
+        if min_ranks:
+            command = _launch_elastic.prepare(command, min_ranks, environ)
+        words = [mpirun, *flags(library, ranks, counts, environ, ulfm=bool(min_ranks)), *command]
         # Open MPI's launcher kills its ranks when asked to end. MPICH's only passes the request on, but its
         # daemons kill them when it dies.
         last_signal = signal.SIGTERM if library.is_open_mpi else signal.SIGKILL
@@ -78,6 +79,11 @@ def launch(
                 return noted.exit
             if ending := [number for number in signals if number != signal.SIGUSR1]:
                 return 128 + ending[0]
+            if min_ranks:
+                # A rank's death is no failure if the others went on, and ended together.
+                return _launch_elastic.failure(noted.ended) or (
+                    0 if noted.progress else max(noted.ended, default=status or 1)
+                )
             if not restart or status == 2:  # 2: the ranks refused the launch before the study began
                 return status
             if signals:
@@ -151,6 +157,9 @@ class _Attempt:
                             deadline = time.monotonic() + _GRACE
                     elif number == signal.SIGINT:
                         deadline = 0
+                if deadline == float("inf") and _launch_elastic.failure(read_notes(self._notes).ended):
+                    process.terminate()
+                    deadline = time.monotonic() + _GRACE
                 if time.monotonic() > deadline:
                     process.kill()
             if process.returncode or signals:

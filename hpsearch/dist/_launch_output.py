@@ -17,6 +17,7 @@ _NOISE = re.compile(
     rb"-{74}\n(?:Primary job +terminated normally|\w+ detected that one or more processes exited with)"
     rb"(?s:.*?)-{74}\n"
     rb"|\[mpiexec@\S+ (?:Sending|Press) Ctrl-C.*\n"
+    rb"|NBC_Progress: an error .*\n\n?"  # under ULFM, each wait that a rank's death has ended
     rb"|\w+: Forwarding signal \d+ to job\n"
 )
 # MPICH reports a killed rank on standard output, where results go.
@@ -25,7 +26,7 @@ _OBITUARY = re.compile(
     rb"|YOUR APPLICATION TERMINATED WITH THE EXIT STRING: (?P<cause>.*)\nThis typically.*\nPlease see.*\n"
 )
 # These may come in several pieces, so text that could begin one waits a moment for the rest.
-_OPENING = re.compile(rb"-{30}|={30}|\0|\[mpiexec@|YOUR APPLICATION|Forwarding signal")
+_OPENING = re.compile(rb"-{30}|={30}|\0|\[mpiexec@|YOUR APPLICATION|Forwarding signal|NBC_Progress")
 _MOMENT = 0.5
 
 

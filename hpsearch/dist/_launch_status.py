@@ -18,7 +18,7 @@ def note_start() -> None:
 
 
 def note_progress() -> None:
-    """A trial was stored as finished, recovered or given up on."""
+    """A trial was stored as finished, recovered or given up on. Or all of an elastic job's ranks ended."""
     _note("progress")
 
 
@@ -44,9 +44,11 @@ class Notes:
     started: bool
     progress: bool
     exit: int | None
+    ended: list[int]  # the exit statuses of an elastic job's ranks so far
 
 
 def read_notes(path: Path) -> Notes:
     lines = path.read_text().splitlines()
     exits = [int(line.removeprefix("exit ")) for line in lines if line.startswith("exit ")]
-    return Notes("start" in lines, "progress" in lines, exits[-1] if exits else None)
+    ended = [int(line.removeprefix("ended ")) for line in lines if line.startswith("ended ")]
+    return Notes("start" in lines, "progress" in lines, exits[-1] if exits else None, ended)

@@ -15,6 +15,7 @@ from hpsearch.collectives import transport
 from hpsearch.collectives.guard import Guard
 from hpsearch.collectives.library import MPI
 from hpsearch.collectives.requests import Roster
+from hpsearch.dist._launch_elastic import orders
 from hpsearch.dist._world import World, pin
 
 
@@ -81,7 +82,8 @@ def begin(world: World) -> Scope:
     guard = guard_for(world, world.comm, range(world.size))
     connect(world, guard, None)
     _active = Scope(world, guard, world.comm)
-    abort_on_uncaught_exception()
+    if not orders():  # an elastic job cannot be aborted, and has its own way to end
+        abort_on_uncaught_exception()
     # A rank that ends while others wait for it must tell them, or they would wait for ever.
     atexit.register(end)
     return _active
@@ -97,6 +99,12 @@ def end() -> None:
             guard.fail(f"left: {guard.error}")
         guard.settle(None)
         guard.free()
+
+
+def abandon() -> None:
+    """Ends the scope of a script with no word to the other ranks, of which some are dead."""
+    global _active
+    _active = None
 
 
 class _Abort:

@@ -101,10 +101,10 @@ def _survey(comm: MPI.Intracomm) -> World:
     partial = place if comm.size < MPI.COMM_WORLD.size else None
     if partial and seen and not held:
         held = seen[partial.local_rank % len(seen)]
-    everyone = comm.allgather((socket.gethostname(), seen, held, cores))
-    hosts, all_seen, all_held, all_cores = zip(*everyone, strict=True)
+    everyone = comm.allgather((socket.gethostname(), seen, held, cores, not _first))
+    hosts, all_seen, all_held, all_cores, all_new = zip(*everyone, strict=True)
 
-    if not _first:
+    if all(all_new):  # a replacement in an elastic job meets ranks that have done this
         watch_hosts(comm, hosts)
         if comm.rank == 0:
             note_start()

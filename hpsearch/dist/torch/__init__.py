@@ -8,6 +8,7 @@ with _needs_extra("torch"):
 from hpsearch.dist import _basics
 from hpsearch.dist._basics import *  # noqa: F403
 from hpsearch.dist._compression import Compression
+from hpsearch.dist.torch import elastic
 from hpsearch.dist.torch._batch_norm import SyncBatchNorm
 from hpsearch.dist.torch._optimizer import DistributedOptimizer
 from hpsearch.dist.torch._process_group import torch_process_group
@@ -58,6 +59,7 @@ __all__ = [
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "device",
+    "elastic",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",

@@ -40,6 +40,22 @@ class _Blank:
     on_gpu: bool
 
 
+def broadcast_tree(tree: Any, root_rank: int = 0, process_set: ProcessSet = global_process_set) -> Any:
+    """The root's object. Tensors in its lists and dictionaries are not pickled, and reach this rank's GPU."""
+    outline = tree_map_only(Tensor, lambda tensor: _Blank(tensor.shape, tensor.dtype, tensor.is_cuda), tree)
+    outline = broadcast_object(outline, root_rank, "state", process_set)
+    if channel_of(process_set).guard.rank != root_rank:
+        tree = tree_map_only(
+            _Blank,
+            lambda b: torch.empty(b.shape, dtype=b.dtype, device=device() if b.on_gpu else "cpu"),
+            outline,
+        )
+    broadcast_parameters(
+        [leaf for leaf in tree_flatten(tree)[0] if isinstance(leaf, Tensor)], root_rank, process_set
+    )
+    return tree
+
+
 def broadcast_optimizer_state(
     optimizer: torch.optim.Optimizer,
     root_rank: int,
@@ -51,17 +67,8 @@ def broadcast_optimizer_state(
     `model` is not needed. Horovod uses it to make up a first step.
     """
     is_root = channel_of(process_set).guard.rank == root_rank
-    state = optimizer.state_dict() if is_root else None
-    outline = tree_map_only(Tensor, lambda tensor: _Blank(tensor.shape, tensor.dtype, tensor.is_cuda), state)
-    outline = broadcast_object(outline, root_rank, "optimizer state", process_set)
+    state = broadcast_tree(optimizer.state_dict() if is_root else None, root_rank, process_set)
     if not is_root:
-        state = tree_map_only(
-            _Blank,
-            lambda b: torch.empty(b.shape, dtype=b.dtype, device=device() if b.on_gpu else "cpu"),
-            outline,
-        )
-    broadcast_parameters(tree_flatten(state)[0], root_rank, process_set)
-    if state is not None and not is_root:
         # Loading makes new groups, and a scheduler may hold on to the old ones.
         groups = optimizer.param_groups
         optimizer.load_state_dict(state)

@@ -1,0 +1,145 @@
+"""Training that outlives the death of a rank, with Horovod's names. Each adapter adds its framework's state.
+
+The job's size changes only under `hpsearch run --min-np`. Elsewhere the same code runs at a fixed size.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from hpsearch.collectives.requests import Signature
+from hpsearch.dist import _membership, _scope
+from hpsearch.dist._basics import broadcast_object
+
+__all__ = ["HostsUpdatedInterrupt", "ObjectState", "State", "run"]
+
+P = ParamSpec("P")
+S = TypeVar("S", bound="State")
+T = TypeVar("T")
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """Leaves the training function, so that a replacement can join. Let it pass."""
+
+
+def _meet(purpose: str) -> None:
+    """Returns only if every exchange so far was whole. An aborted one on a GPU leaves garbage, silently."""
+    guard = _scope.current().guard
+    for channel in list(guard.channels.values()):
+        channel.drain_gpu()
+    guard.call(guard.everyone, Signature(purpose), lambda: None)
+
+
+class State:
+    """What training needs to go on from. A subclass implements `save`, `restore` and `sync`."""
+
+    def __init__(self, bcast_object: Callable[[Any], Any] | None = None, get_rank: object = None) -> None:
+        self._broadcast = bcast_object or broadcast_object
+        self._reset_callbacks: list[Callable[[], object]] = []
+
+    def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
+        """They run on the surviving ranks after the size has changed, before `sync`."""
+        self._reset_callbacks += callbacks
+
+    def on_reset(self) -> None:
+        self.reset()
+        for callback in self._reset_callbacks:
+            callback()
+
+    def commit(self) -> None:
+        """Collective. Saves the state to go back to, and lets a replacement join."""
+        if membership := _membership.current():
+            _meet("commit")
+        self.save()
+        if membership:
+            membership.committed()
+        self.check_host_updates()
+
+    def check_host_updates(self) -> None:
+        """Lets a replacement join, with no commit. All ranks call it at the same point."""
+        if (membership := _membership.current()) and membership.can_grow:
+            raise HostsUpdatedInterrupt("A replacement can join.")
+
+    def save(self) -> None:
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        raise NotImplementedError
+
+    def sync(self) -> None:
+        """Gives every rank the state of rank 0."""
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Adapts the state to a new size."""
+
+
+class ObjectState(State):
+    """Each keyword becomes an attribute, which is copied at a commit and must be picklable."""
+
+    def __init__(
+        self, bcast_object: Callable[[Any], Any] | None = None, get_rank: object = None, **values: Any
+    ) -> None:
+        super().__init__(bcast_object, get_rank)
+        if taken := [name for name in values if hasattr(type(self), name)]:
+            raise ValueError(f'A state cannot hold "{taken[0]}", which is one of its methods. Rename it.')
+        vars(self).update(values)
+        self._names = list(values)
+        self.save()
+
+    def _values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._names}
+
+    def save(self) -> None:
+        self._saved = copy.deepcopy(self._values())
+
+    def restore(self) -> None:
+        vars(self).update(copy.deepcopy(self._saved))
+
+    def sync(self) -> None:
+        vars(self).update(self._broadcast(self._values()))
+
+
+def run(func: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
+    """Wraps a training function whose first argument is a `State`.
+
+    The function is called again, with the last commit on every rank, each time the size has changed.
+    """
+
+    @functools.wraps(func)
+    def wrapper(state: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        membership = _membership.current()
+        changed = lost = False
+        while True:
+            try:
+                if lost:
+                    state.restore()
+                if changed:
+                    state.on_reset()
+                state.sync()
+                if membership:
+                    _meet("sync")
+                state.save()
+                if not membership:
+                    return func(state, *args, **kwargs)
+                membership.has_state = True
+                try:
+                    result, finished = func(state, *args, **kwargs), True
+                except HostsUpdatedInterrupt:
+                    finished = False
+                _meet("end of training" if finished else "check_host_updates")
+                well = True
+            except Exception as error:
+                if not (membership and membership.can_mend(error)):
+                    raise
+                well = False
+            changed, lost = True, not membership.vote(well)
+            if lost:
+                membership.recover()
+            elif finished:
+                return result
+            else:
+                membership.grow()
+
+    return wrapper
