@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import os
 import sys
 import uuid
 from collections import Counter
@@ -96,6 +97,8 @@ def select(index: int) -> None:
         torch.cuda.set_device(index)
     if cupy := sys.modules.get("cupy"):
         cupy.cuda.Device(index).use()
+    # TensorFlow reads this when it starts. Otherwise it leaves no memory for NCCL, or for a rank that shares.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     if tensorflow := sys.modules.get("tensorflow"):
         # TensorFlow ignores the context, and takes all the memory of every GPU that it sees.
         gpus = tensorflow.config.list_physical_devices("GPU")

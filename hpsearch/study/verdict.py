@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import re
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,12 @@ from hpsearch.study.records import Failure, FailureKind, Outcome
 
 _PACKAGE = str(Path(__file__).parent.parent)
 _LONGEST_CAUSE, _LONGEST_TRACEBACK = 500, 50_000
+_MARKS = re.compile(r"\{\{function_node \S+ |\x1b\[\d+m")
+_WHERE = re.compile(
+    r" {0,4}(Graph execution error:|in user code:|Exception encountered when calling |Detected at node "
+    r"|Node: '"
+    r'|\d+ root error|<stack traces unavailable>|File ")| {5}'
+)
 _ADVICE = (
     "Every rank must make the same calls: decide from reduced values, or end uneven data with hvd.join()."
 )
@@ -37,13 +44,19 @@ def _storable(text: str, longest: int) -> str:
     return text if len(text) <= longest else f"{text[: longest // 2]} [...] {text[-longest // 2 :]}"
 
 
+def _gist(message: str) -> list[str]:
+    """The first line that says what is wrong. TensorFlow and Keras begin with where it was."""
+    lines = _MARKS.sub("", message).strip().splitlines()
+    return [line.strip() for line in lines if line.strip() and not _WHERE.match(line)][:1] or lines[:1]
+
+
 def failure_of(error: BaseException, rank: int, host: str) -> Failure:
     report = traceback.TracebackException.from_exception(error)
     own = [frame for frame in report.stack if not frame.filename.startswith(_PACKAGE)]
     report.stack[:] = own or report.stack
     kind: FailureKind = "exception"
     try:
-        words = str(error).strip().splitlines()[:1]
+        words = _gist(str(error))
     except Exception:
         words = []
     cause = ": ".join([type(error).__name__, *words])
@@ -53,6 +66,8 @@ def failure_of(error: BaseException, rank: int, host: str) -> Failure:
         kind, cause = "signal", "interrupted by Ctrl-C"
     elif isinstance(error, MismatchError):
         kind, cause = "mismatch", str(error)
+    elif words and words[0].startswith("MismatchError: "):  # as a TensorFlow op quotes it
+        kind, cause = "mismatch", words[0].removeprefix("MismatchError: ")
     elif memory.ran_out(error):
         kind = "memory"
     text = _storable("".join(report.format()), _LONGEST_TRACEBACK)
