@@ -28,7 +28,7 @@ def command(
     if ranks:
         from hpsearch.dist._launch import launch
 
-        again = [sys.executable, "-m", "hpsearch", "doctor", *(["--", target] if target else [])]
+        again = [sys.executable, "-P", "-m", "hpsearch", "doctor", *(["--", target] if target else [])]
         raise typer.Exit(launch(again, ranks, hosts=hosts, hostfile=hostfile))
     if hosts or hostfile:
         raise UsageError("-H and --hostfile need -np, the number of ranks to start.")

@@ -84,7 +84,7 @@ def launch(
                 return _launch_elastic.failure(noted.ended) or (
                     0 if noted.progress else max(noted.ended, default=status or 1)
                 )
-            if not restart or status == 2:  # 2: the ranks refused the launch before the study began
+            if not restart or (status == 2 and not noted.started):  # the ranks refused the launch
                 return status
             if signals:
                 return 128 + signals[0]
@@ -151,10 +151,13 @@ class _Attempt:
                 relay.pump(0.02)
                 for number in signals[passed:]:
                     passed += 1
-                    if number == signal.SIGUSR1 or deadline == float("inf"):
+                    if number == signal.SIGUSR1:
+                        process.send_signal(number)
+                    elif deadline == float("inf"):
+                        with self._notes.open("a") as notes:
+                            notes.write("signal\n")
                         process.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
-                        if number != signal.SIGUSR1:
-                            deadline = time.monotonic() + _GRACE
+                        deadline = time.monotonic() + _GRACE
                     elif number == signal.SIGINT:
                         deadline = 0
                 if deadline == float("inf") and _launch_elastic.failure(read_notes(self._notes).ended):

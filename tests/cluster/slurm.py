@@ -30,7 +30,7 @@ SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
 SlurmdParameters=config_overrides
 KillWait=10
 ReturnToService=2
-NodeName=node0,node1 CPUs=2
+NodeName=node0,node1 CPUs=4
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
 

@@ -1,0 +1,104 @@
+"""Jobs across hosts. The first host alone has the study file and the database."""
+
+import json
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests import cuda_driver
+from tests.cluster.studies import assert_summed_over, states, stored_trials, write_study
+from tests.postgres import Postgres
+from tests.ranks import HPSEARCH, MPICH, OPENMPI, ROOT, Job, run
+
+
+@pytest.fixture(scope="module")
+def server(hosts, postgres):  # `postgres` skips where there is none
+    with hosts.network_of("node0"):
+        started = Postgres().__enter__()
+    yield started
+    started.__exit__()
+
+
+@pytest.fixture
+def url(hosts, server):
+    with hosts.network_of("node0"):
+        return server.new_database()
+
+
+def mpirun(mpi, slots, environ, round_robin=False):
+    """The launcher as a user types it, with no help from -np."""
+    listed = ",".join(f"node{number}:{count}" for number, count in enumerate(slots))
+    if mpi is MPICH:
+        return [*mpi.launcher, "-np", sum(slots), "-hosts", "node0:1,node1:1" if round_robin else listed]
+    passed = [word for name in environ for word in ("-x", name)]
+    return [*mpi.launcher, "-np", sum(slots), "-H", listed, *passed, *["--map-by", "node"] * round_robin]
+
+
+@pytest.mark.parametrize(
+    ("layout", "slots"), [("0111", (1, 3)), ("0101", (2, 2))], ids=["uneven", "round-robin"]
+)
+def test_ranks_gpus_groups_and_sums(mpi, hosts, tmp_path, layout, slots):
+    env = {**hosts.env, **mpi.env, **cuda_driver.build(tmp_path)}
+    env |= {"HPSEARCH_HOST_TIMEOUT": "2", "HPSEARCH_COLLECTIVES": "shm"}
+    checks = (sys.executable, "-m", "tests.checks", Path(__file__).with_name("across_hosts.py"), layout)
+    result = run(*hosts.on("node0", ROOT), *mpirun(mpi, slots, env, layout == "0101"), *checks, env=env)
+    errors = json.loads(result.stdout.splitlines()[-1])
+    assert list(errors.values()) == [None] * 4, "\n".join(filter(None, errors.values()))
+
+
+def test_groups_within_each_host(mpi, hosts, url, tmp_path):
+    study = write_study(hosts.private, storage=url, artifacts=str(tmp_path), n_trials=8, ranks_per_trial=2)
+    (tmp_path / "hosts").write_text("node0 slots=2\nnode1 slots=2\n")
+    command = [*HPSEARCH, "optimize", study, "-np", 4, "--hostfile", tmp_path / "hosts"]
+    run(*hosts.on("node0", tmp_path), *command, env={**hosts.env, **mpi.env})
+    with hosts.network_of("node0"):
+        trials = stored_trials(url)
+    assert states(trials) == ["COMPLETE"] * 8
+    assert_summed_over(2, trials)
+    assert {tuple(trial.user_attrs["hosts"]) for trial in trials} == {("node0",) * 2, ("node1",) * 2}
+
+
+def test_a_cut_off_host_ends_the_job_on_both_sides_and_the_same_command_resumes(mpi, hosts, url, tmp_path):
+    args = {"hold": 1, "flags": str(tmp_path)}
+    study = write_study(hosts.private, storage=url, artifacts=str(tmp_path), n_trials=3, args=args)
+    env = {**hosts.env, **mpi.env, "HPSEARCH_HOST_TIMEOUT": "2"}
+    command = [*hosts.on("node0", tmp_path), *mpirun(mpi, (2, 2), env), *HPSEARCH, "optimize", study]
+    with Job(command, env) as job:
+        job.wait_until((tmp_path / "holding").exists)
+        with hosts.unplugged("node1"):
+            result = job.wait(20)
+            ranks = [process for process in job.processes() if process.name().startswith("python")]
+            assert psutil.wait_procs(ranks, 10)[1] == []
+    assert result.returncode != 0
+    assert "node0 has lost contact with node1" in result.stderr
+
+    run(*command, env=env)
+    with hosts.network_of("node0"):
+        trials = stored_trials(url)
+    assert states(trials) == ["COMPLETE", "FAIL", "COMPLETE", "COMPLETE"]
+    assert trials[2].params == trials[1].params
+    assert_summed_over(4, [trials[0], *trials[2:]])
+    assert trials[0].user_attrs["hosts"] == ["node0", "node0", "node1", "node1"]
+
+
+def test_np_starts_a_job_again_whose_first_rank_is_on_another_host(hosts, tmp_path):
+    url = f"sqlite:///{tmp_path}/s.db"
+    study = write_study(tmp_path, storage=url, n_trials=3, args={"hold": 1, "flags": str(tmp_path)})
+    command = [*HPSEARCH, "optimize", study, "-np", 2, "-H", "node1,node2"]
+    with Job([*hosts.on("node0", tmp_path), *command], {**hosts.env, **MPICH.env}) as job:
+        job.wait_until((tmp_path / "holding").exists)
+        next(process for process in job.processes() if process.environ().get("PMI_RANK") == "1").kill()
+        result = job.wait()
+    assert (result.returncode, result.stderr.count("Starting it again")) == (0, 1), str(result)
+    assert states(stored_trials(url)) == ["COMPLETE", "FAIL", "COMPLETE", "COMPLETE"]
+
+
+def test_a_host_that_cannot_be_reached_is_refused(hosts, tmp_path):
+    command = [*HPSEARCH, "optimize", write_study(tmp_path, n_trials=1), "-np", 2, "-H", "node0,node1"]
+    for mpi in (OPENMPI, MPICH):
+        with hosts.unplugged("node1"):
+            result = run(*hosts.on("node0"), *command, env={**hosts.env, **mpi.env}, status=2, timeout=40)
+        assert "The ranks did not start on node0, node1" in result.stderr
+        assert "Starting it again" not in result.stderr

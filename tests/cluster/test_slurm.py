@@ -1,0 +1,89 @@
+"""The sbatch files in examples/slurm, on a real Slurm with two nodes."""
+
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.slurm import Slurm
+from tests.cluster.studies import assert_summed_over, states, stored_trials, write_study
+from tests.postgres import Postgres
+from tests.ranks import HPSEARCH, MPICH, OPENMPI, ROOT
+
+EXAMPLES = ROOT / "examples/slurm"
+
+
+@pytest.fixture(scope="module")
+def slurm(hosts, tmp_path_factory):
+    with Slurm(hosts, tmp_path_factory.mktemp("slurm")) as started:
+        started.env["PATH"] = f"{Path(sys.executable).parent}:{started.env['PATH']}"
+        yield started
+
+
+def submit(slurm, folder, *arguments, env):
+    command = ["sbatch", "--parsable", "--cpus-per-task=1", "--output=log", "--open-mode=append", *arguments]
+    return slurm.run(*command, cwd=folder, env=env).stdout.strip()
+
+
+def wait_until(condition, folder):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, (folder / "log").read_text()
+        time.sleep(0.1)
+
+
+def outcomes(slurm, job):
+    return slurm.ask("squeue", "-hr", "-tall", f"-j{job}", "-o%T").split()
+
+
+def test_srun_with_no_pmi_is_refused_and_its_remedy_works(slurm, tmp_path):
+    command = ["-N2", *HPSEARCH, "optimize", write_study(tmp_path, n_trials=2)]
+    result = slurm.run("srun", "--kill-on-bad-exit", *command, env=MPICH.env, status=None)
+    assert result.returncode != 0
+    assert result.stderr.count("Use `srun --mpi=pmi2`") == 1
+    assert not (tmp_path / "s.db").exists()
+
+    slurm.run("srun", "--mpi=pmi2", *command, env=MPICH.env)
+    trials = stored_trials(f"sqlite:///{tmp_path}/s.db")
+    assert [trial.user_attrs["hosts"] for trial in trials] == [["node0", "node1"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("mpi", "in_time"), [(OPENMPI, True), (MPICH, False)], ids=["in-time", "interrupted"]
+)
+def test_the_warning_requeues_the_job_and_it_finishes_the_budget(slurm, tmp_path, mpi, in_time):
+    study = write_study(tmp_path, n_trials=4, args={"hold": 1, "flags": str(tmp_path)})
+    env = {**mpi.env, "GRACE": "100" if in_time else "1"}
+    job = submit(slurm, tmp_path, "--ntasks-per-node=1", EXAMPLES / "requeue.sbatch", study, env=env)
+    wait_until((tmp_path / "holding").exists, tmp_path)
+    slurm.run("scancel", "--batch", "--signal=USR1", job)  # what Slurm does before the time limit
+    if in_time:
+        wait_until(lambda: "SIGUSR1" in (tmp_path / "log").read_text(), tmp_path)
+        (tmp_path / "go").touch()
+    wait_until(lambda: outcomes(slurm, job) == ["PENDING"], tmp_path)
+    url = f"sqlite:///{tmp_path}/s.db"
+    first = ["COMPLETE", "COMPLETE" if in_time else "FAIL"]
+    assert states(stored_trials(url)) == first
+
+    slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+    wait_until(lambda: outcomes(slurm, job) == ["COMPLETED"], tmp_path)
+    assert states(stored_trials(url)) == first + ["COMPLETE"] * (4 - first.count("COMPLETE"))
+
+
+def test_a_job_array_shares_one_postgres_study(slurm, hosts, postgres, tmp_path):
+    study = write_study(tmp_path, storage="${STORAGE}", n_trials=6, args={"hold": 0, "flags": str(tmp_path)})
+    with hosts.network_of("node0"), Postgres() as server:
+        url = server.new_database()
+        options = ["--array=0-1", "--nodelist=node0", "--ntasks-per-node=2"]
+        job = submit(
+            slurm, tmp_path, *options, EXAMPLES / "array.sbatch", study, env={**OPENMPI.env, "STORAGE": url}
+        )
+        # The job that holds trial 0 waits, so the other must run the rest.
+        wait_until(lambda: "COMPLETED" in outcomes(slurm, job), tmp_path)
+        assert states(stored_trials(url)) == ["RUNNING"] + ["COMPLETE"] * 5
+        (tmp_path / "go").touch()
+        wait_until(lambda: outcomes(slurm, job) == ["COMPLETED"] * 2, tmp_path)
+        trials = stored_trials(url)
+    assert states(trials) == ["COMPLETE"] * 6
+    assert_summed_over(2, trials)
