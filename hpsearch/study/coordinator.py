@@ -1,10 +1,11 @@
 """Serves every group from one thread of rank 0, so that a job has one sampler and one connection."""
 
+import contextlib
 import logging
 import math
 import pickle
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -89,7 +90,8 @@ class Coordinator:
                 self._end_stuck(stuck)
             if now >= next_poll:
                 next_poll = now + _POLL_SECONDS
-                self._safely(self._search.poll)
+                with self._announcing_stop("`hpsearch stop`"):
+                    self._safely(self._search.poll)
                 self._offer()
                 self._display.progress(*self._search.progress(), len(self._running))
 
@@ -182,8 +184,16 @@ class Coordinator:
         """Calls from one rank arrive in order, so the answer confirms the earlier ones."""
 
     def _on_stop(self, _: int, trial_id: int | None = None) -> None:
-        self._search.stop()
+        with self._announcing_stop("SIGUSR1" if trial_id is None else "study.stop()"):
+            self._search.stop()
         self._offer()
+
+    @contextlib.contextmanager
+    def _announcing_stop(self, asker: str) -> Iterator[None]:
+        was_stopped = self._search.stopped
+        yield
+        if self._search.stopped and not was_stopped and not self.error:
+            _log.info(f"Stopping, as {asker} asked: running trials finish, and no other starts.")
 
     # The end of a trial
 
