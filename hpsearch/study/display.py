@@ -1,7 +1,10 @@
 """What the user sees of a run: a line for each finished trial, and a progress bar on a terminal."""
 
+import contextlib
+import json
 import logging
 import os
+import re
 import threading
 import time
 from collections import Counter
@@ -14,15 +17,20 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 from rich.text import Text
 
+from hpsearch.study.file.scalars import resolve
 from hpsearch.study.records import ERROR, FAILURE, INTERRUPTIONS
 
 _LAUNCHERS = ("prterun", "orterun", "mpirun", "mpiexec", "hydra_pmi_proxy")
 _BAR_CELLS = 20
-_ERASE = "\x1b[1A\x1b[2K"
+_ERASE = "\r\x1b[K"
 
 
-def terminal_width() -> int | None:
-    """Of the terminal that this rank's standard error ends up on. A launcher puts pipes in between."""
+def _open_terminal() -> int | None:
+    """The terminal that this rank's standard error ends up on.
+
+    A launcher puts pipes in between. They forward only whole lines, and not in order with standard output,
+    so a bar that went through them could not be erased without the risk of erasing something else.
+    """
     try:
         process = psutil.Process()
         if not os.isatty(2):
@@ -33,11 +41,7 @@ def terminal_width() -> int | None:
         path = os.readlink(f"/proc/{process.pid}/fd/2")
         if not path.startswith(("/dev/pts/", "/dev/tty")) or os.environ.get("TERM") == "dumb":
             return None
-        descriptor = os.open(path, os.O_WRONLY | os.O_NOCTTY)
-        try:
-            return os.get_terminal_size(descriptor).columns or 80
-        finally:
-            os.close(descriptor)
+        return os.open(path, os.O_WRONLY | os.O_NOCTTY)
     except (OSError, psutil.Error):
         return None
 
@@ -49,7 +53,13 @@ def _plain(text: str) -> str:
 
 
 def _brief(value: Any) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
+    """Spelled as in a study file, so that 1, 1.0 and "1" differ."""
+    if isinstance(value, float):
+        digits = f"{value:.6g}"
+        return f"{digits}.0" if digits.lstrip("-").isdigit() else digits
+    if isinstance(value, str) and re.fullmatch(r"[\w./+-]+", value) and resolve(value) == value:
+        return value
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _clock(seconds: float) -> str:
@@ -62,7 +72,7 @@ class Display(logging.Handler):
     def __init__(self, decode: Callable[[str, Any], Any], *, lines: bool = True, bar: bool = False) -> None:
         super().__init__()
         self._decode, self._lines = decode, lines
-        self._width = terminal_width() if bar else None
+        self._wants_bar = bar
         self._writing = threading.Lock()
         self._bar = ""
         self._start: tuple[float, int] | None = None
@@ -73,7 +83,8 @@ class Display(logging.Handler):
         self.causes: Counter[str] = Counter()  # of this run's failures
 
     def __enter__(self) -> "Display":
-        self._stream = open(os.dup(2), "w", errors="backslashreplace")
+        self._terminal = _open_terminal() if self._wants_bar else None
+        self._stream = open(self._terminal or os.dup(2), "w", errors="backslashreplace")
         log = logging.getLogger("hpsearch")
         self._saved = log.handlers, log.propagate
         log.handlers, log.propagate = [self], False
@@ -83,10 +94,11 @@ class Display(logging.Handler):
         log = logging.getLogger("hpsearch")
         log.handlers, log.propagate = self._saved
         self._write("", bar="")
-        self._stream.close()
+        with contextlib.suppress(OSError):
+            self._stream.close()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.say(self.format(record))
+        self._write(_plain(self.format(record)) + "\n", bar="")  # these may be the job's last words
 
     def say(self, text: str) -> None:
         self._write(_plain(text) + "\n")
@@ -96,8 +108,8 @@ class Display(logging.Handler):
             erase = _ERASE if self._bar else ""
             self._bar = self._bar if bar is None else bar
             try:
-                # The bar ends in a newline, because a launcher forwards only whole lines.
-                self._stream.write(erase + text + (self._bar and self._bar + "\n"))
+                # The cursor waits at the bar's start, so that what others print begins at the margin.
+                self._stream.write(erase + text + (self._bar and self._bar + "\r"))
                 self._stream.flush()
             except OSError:
                 pass  # a closed pipe or a full disk under the log must not cost a result
@@ -111,7 +123,8 @@ class Display(logging.Handler):
     def finished(self, trial: FrozenTrial) -> None:
         self.states[trial.state] += 1
         params = ", ".join(f"{name}={_brief(self._decode(name, v))}" for name, v in trial.params.items())
-        tail = f"({params or 'no parameters'}; {_clock(trial.duration.total_seconds() if trial.duration else 0)})"
+        seconds = trial.duration.total_seconds() if trial.duration else 0
+        tail = f"({params or 'no parameters'}; {_clock(seconds)})"
         if trial.state == TrialState.FAIL:
             self._failed(trial, tail)
         elif self._lines and trial.state == TrialState.PRUNED:
@@ -143,7 +156,7 @@ class Display(logging.Handler):
             self.say(f"Trial {trial.number} failed: {headline} {tail}\n{details}".rstrip())
 
     def progress(self, done: int, total: int | None, running: int) -> None:
-        if self._width is None:
+        if self._terminal is None:
             return
         now = time.time()
         started, done_before = self._start = self._start or (now, done)
@@ -158,4 +171,5 @@ class Display(logging.Handler):
         if left < float("inf"):
             parts.append(f"{timedelta(seconds=round(max(left, 0)))} left")
         bar = f"[{'#' * filled}{'.' * (_BAR_CELLS - filled)}] {', '.join(parts)}"
-        self._write("", bar[: self._width - 1])
+        with contextlib.suppress(OSError):  # the terminal was closed
+            self._write("", bar[: (os.get_terminal_size(self._terminal).columns or 80) - 1])

@@ -9,7 +9,8 @@ const axis = {
 const template = {
   layout: {
     font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: "#4a5568" },
-    margin: { l: 8, r: 12, t: 8, b: 8 },
+    // Room for the usual labels, since Plotly draws a plot again each time it widens a margin.
+    margin: { l: 64, r: 16, t: 8, b: 46 },
     legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
     hovermode: "closest",
     hoverlabel: { align: "left" },
@@ -27,15 +28,18 @@ function draw(element) {
     // A log axis would otherwise label 2 and 5 in each decade with a bare digit.
     if (layout[name]?.type === "log") Object.assign(layout[name], { minorloglabels: "complete", tickangle: 0 });
   }
+  if (data.length > 1 && layout.showlegend !== false && data.some((trace) => trace.showlegend !== false)) {
+    layout.margin = { t: 32 };
+  }
   const modeBarButtons = [["zoom2d", "pan2d", "resetScale2d", "toImage"]];
   const config = { responsive: true, displaylogo: false, modeBarButtons };
   Plotly.newPlot(element, data, { ...layout, template }, config);
 }
 
-// A plot is drawn when it comes near the window, so that a long report opens at once.
+// A plot is drawn when it comes near the window, in a task of its own, so that the page stays responsive.
 const plots = document.querySelectorAll(".plot");
 const observer = new IntersectionObserver(
-  (entries) => entries.forEach((entry) => entry.isIntersecting && draw(entry.target)),
+  (entries) => entries.forEach((entry) => entry.isIntersecting && setTimeout(draw, 0, entry.target)),
   { rootMargin: "400px" },
 );
 plots.forEach((plot) => observer.observe(plot));

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import hashlib
 import importlib
 import importlib.util
@@ -13,6 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
+import optuna
+
 from hpsearch.errors import UsageError
 from hpsearch.study.file.problems import nearest, show, suggest
 from hpsearch.study.file.scalars import resolve
@@ -22,6 +25,10 @@ _MAIN_GUARD = 'Move the code that runs it as a script under `if __name__ == "__m
 
 
 class _ArgumentsParsed(SystemExit):
+    pass
+
+
+class _SearchStarted(SystemExit):
     pass
 
 
@@ -69,12 +76,15 @@ def _import(spec: StudyFile, source: str) -> ModuleType:
         raise UsageError(f"{where}: the objective's file {file} does not exist. {hint}")
     add_import_folder(spec.path.parent)
     try:
-        with _quiet_argparse():
+        with _quiet_argparse(), _no_search():
             return _import_file(file) if file else importlib.import_module(source)
     except _ArgumentsParsed as error:
         cause = (
             f"{source} parses the command line when it is imported. {_MAIN_GUARD} Pass settings in `args`."
         )
+        raise UsageError(f"{where}: {cause}\n{_user_frames(error)}".rstrip()) from None
+    except _SearchStarted as error:
+        cause = f"{source} runs an Optuna study of its own when it is imported. {_MAIN_GUARD}"
         raise UsageError(f"{where}: {cause}\n{_user_frames(error)}".rstrip()) from None
     except SystemExit as error:
         cause = f"{source} called sys.exit({error.code!r}) when it was imported. {_MAIN_GUARD}"
@@ -146,6 +156,27 @@ def _quiet_argparse() -> Iterator[None]:
         parser.error = original
 
 
+@contextlib.contextmanager
+def _no_search() -> Iterator[None]:
+    """An Optuna script with no main guard would run its whole search on each rank before ours began."""
+    importing = True
+
+    @functools.wraps(original := optuna.Study.optimize)
+    def optimize(*arguments: Any, **keywords: Any) -> None:
+        if importing:
+            raise _SearchStarted(2)
+        original(*arguments, **keywords)  # the module kept a reference to this function
+
+    study: Any = optuna.Study
+    study.optimize = optimize
+    try:
+        yield
+    finally:
+        importing = False
+        if study.optimize is optimize:
+            study.optimize = original
+
+
 def _user_frames(error: BaseException) -> str:
     machinery = (__file__, importlib.__file__, argparse.__file__)
     frames = traceback.extract_tb(error.__traceback__)
@@ -196,7 +227,10 @@ def _call_problems(spec: StudyFile, function: Callable[..., Any], name: str) -> 
                 f'Read it from trial.params["{key}"].'
             )
         elif key not in {"comm", *spec.args, *meant}:
-            yield f'{where}: {name} needs the argument "{key}". Give it in `args`, or give it a default.'
+            yield (
+                f'{where}: {name} needs the argument "{key}". Give it in `args`, or with '
+                f"--set args.{key}=VALUE."
+            )
 
 
 def _mistaken_text(text: str, parameter: inspect.Parameter) -> str | None:
