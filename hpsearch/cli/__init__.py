@@ -7,7 +7,6 @@ import io
 import logging
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -15,11 +14,11 @@ import typer
 import hpsearch
 from hpsearch.errors import StoreError, UsageError
 
-_COMMANDS = {
-    "Run": ["init", "check", "optimize", "stop", "enqueue", "rerun", "run", "doctor"],
-    "Read results": ["status", "studies", "trials", "best", "show", "export", "report", "dashboard"],
-    "Maintain": ["schema", "drop-views"],
-}
+_COMMANDS = [
+    *("init", "check", "optimize", "stop", "enqueue", "rerun", "run", "doctor"),
+    *("status", "studies", "trials", "best", "show", "export", "report", "dashboard"),
+    *("schema", "drop-views"),
+]
 
 
 def _overview(
@@ -39,12 +38,9 @@ def application() -> typer.Typer:
         add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
     )
     app.callback(invoke_without_command=True)(_overview)
-    for names in _COMMANDS.values():
-        for name in names:
-            path = f"hpsearch.cli.{name.replace('-', '_')}"
-            if find_spec(path):
-                module = import_module(path)
-                app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
+    for name in _COMMANDS:
+        module = import_module(f"hpsearch.cli.{name.replace('-', '_')}")
+        app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
     return app
 
 
