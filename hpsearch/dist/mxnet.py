@@ -22,6 +22,7 @@ with needs_extra("mxnet"):
 __all__ = [
     "Compression",
     "DistributedOptimizer",
+    "DistributedTrainer",
     "allgather",
     "allreduce",
     "allreduce_",
@@ -204,7 +205,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         self._optimizer.update_multi_precision(index, weight, grad, state)
 
     def _reduce(self, index: Any, grad: Any) -> None:
-        if self._process_set.included() is not False and channel_of(self._process_set).size > 1:
+        if _exchanges(self._process_set):
             grouped_allreduce_(
                 grad if isinstance(grad, list | tuple) else [grad],
                 name=f"gradient {index}",
@@ -212,3 +213,40 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
                 postscale_factor=self._factor,
                 process_set=self._process_set,
             )
+
+
+class DistributedTrainer(mx.gluon.Trainer):
+    """A Gluon trainer whose step uses the average of the ranks' gradients. `num_groups` has no effect."""
+
+    def __init__(
+        self,
+        params: Any,
+        optimizer: Any,
+        optimizer_params: dict[str, Any] | None = None,
+        compression: Any = Compression.none,
+        gradient_predivide_factor: float = 1.0,
+        prefix: str | None = None,
+        num_groups: int = 0,
+        process_set: ProcessSet = global_process_set,
+    ) -> None:
+        plain = optimizer._optimizer if isinstance(optimizer, DistributedOptimizer) else optimizer
+        super().__init__(params, plain, optimizer_params, kvstore=None)
+        self._process_set = process_set
+        self._options: dict[str, Any] = {
+            "name": f"{prefix or ''}gradients",
+            "compression": compression,
+            "prescale_factor": 1 / gradient_predivide_factor,
+            "postscale_factor": gradient_predivide_factor,
+            "process_set": process_set,
+        }
+
+    def _allreduce_grads(self) -> None:
+        if _exchanges(self._process_set):
+            gradients = [param.grad() for param in self._params if param.grad_req != "null"]
+            averages = _COLLECTIVES.grouped_allreduce(gradients, **self._options)
+            for gradient, average in zip(gradients, averages, strict=True):
+                average.tostype(gradient.stype).copyto(gradient)
+
+
+def _exchanges(process_set: ProcessSet) -> bool:
+    return process_set.included() is not False and channel_of(process_set).size > 1

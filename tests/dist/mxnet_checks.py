@@ -120,6 +120,18 @@ def check_gluon_and_a_process_set():
     hvd.remove_process_set(some)
 
 
+def check_a_distributed_trainer_steps_with_the_average():
+    net = mx.gluon.nn.Dense(1, in_units=1, use_bias=False)
+    net.initialize(mx.init.Constant(1))
+    options = {"compression": hvd.Compression.fp16, "gradient_predivide_factor": 2}
+    trainer = hvd.DistributedTrainer(net.collect_params(), "sgd", {"learning_rate": 1}, **options)
+    with mx.autograd.record():
+        loss = net(mx.nd.ones((1, 1)) * RANK)
+    loss.backward()
+    trainer.step(2)
+    close(net.weight.data(), [[1 - np.mean(RANKS) / 2]])
+
+
 def check_trials_with_a_failure_and_a_checkpoint():
     def objective(trial):
         if trial.number == 0 and RANK == 1:
