@@ -1,7 +1,6 @@
 """`hpsearch doctor`: whether this machine or job can run a study, and what would make it slow."""
 
 import sqlite3
-import sys
 import time
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -10,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from hpsearch.cli._job import launch_self
 from hpsearch.cli._launch_options import Hostfile, Hosts, Ranks
 from hpsearch.dist._finding import Finding
 from hpsearch.errors import StoreError, UsageError
@@ -25,13 +25,7 @@ def command(
     hostfile: Hostfile = None,
 ) -> None:
     """Check MPI, hosts, GPUs, collectives and the database. Run it as you would run the study."""
-    if ranks:
-        from hpsearch.dist._launch import launch
-
-        again = [sys.executable, "-P", "-m", "hpsearch", "doctor", *(["--", target] if target else [])]
-        raise typer.Exit(launch(again, ranks, hosts=hosts, hostfile=hostfile))
-    if hosts or hostfile:
-        raise UsageError("-H and --hostfile need -np, the number of ranks to start.")
+    launch_self("doctor", [target] if target else [], None, ranks, hosts, hostfile, restart=False)
 
     try:
         from hpsearch.collectives.library import MPI
@@ -42,7 +36,7 @@ def command(
 
         first, findings = MPI.COMM_WORLD.rank == 0, diagnose()
     # Printed as they come, so that a check that hangs shows which it is.
-    problems = sum(_show(finding) if first else 0 for finding in findings)
+    problems: int = sum(_show(finding) if first else 0 for finding in findings)
     if first:
         problems += sum(map(_show, _database(target)))
         print(f"\n{problems or 'No'} problem{'s' * (problems != 1)} found.")

@@ -1,12 +1,12 @@
 """The guard: no rank enters an exchange unless all do, and no rank waits for one that has left."""
 
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
+from hpsearch import limits
 from hpsearch.collectives.channel import Channel
 from hpsearch.collectives.library import MPI
 from hpsearch.collectives.notices import Members, Notice, Notices
@@ -37,7 +37,7 @@ class Guard:
         self.roster = roster
         self.rank, self.size = comm.rank, comm.size
         self.label = ""  # begins a warning, such as "Trial 12: "
-        self.stall_seconds = float(os.environ.get("HPSEARCH_STALL_WARNING", 60))
+        self.stall_seconds = limits.seconds("HPSEARCH_STALL_WARNING")
         self.everyone = Channel(self, comm.Dup(), tuple(range(comm.size)))
         self.notices = Notices(comm.Dup())
         self.channels: dict[Members, Channel] = {self.everyone.members: self.everyone}

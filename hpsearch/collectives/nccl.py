@@ -1,7 +1,6 @@
 """The backend for GPU memory: NCCL through CuPy. Imported only where there is a GPU."""
 
 import logging
-import os
 import threading
 import time
 from collections import deque
@@ -13,6 +12,7 @@ import cupy
 import numpy as np
 from cupy.cuda import nccl, runtime
 
+from hpsearch import limits
 from hpsearch.collectives.backend import BFLOAT16, Array, Backend, Op, pieces
 from hpsearch.collectives.library import MPI
 from hpsearch.errors import CollectiveError
@@ -74,7 +74,7 @@ class NcclBackend(Backend):
         self.rank, self.size = comm.rank, comm.size
         self._device = device
         self._on_error = on_error
-        self._limit = float(os.environ.get("HPSEARCH_NCCL_TIMEOUT", 600))
+        self._limit = limits.seconds("HPSEARCH_NCCL_TIMEOUT")
         unique_id = comm.bcast(nccl.get_unique_id() if comm.rank == 0 else None)
         with cupy.cuda.Device(device):
             self._comm = nccl.NcclCommunicator(self.size, unique_id, self.rank)

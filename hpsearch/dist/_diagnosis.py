@@ -161,8 +161,8 @@ def _collectives(ranks: World) -> Iterator[Finding]:
         yield _allreduce(ranks, cupy)
     elif any(ranks.gpus):
         obstacle = transport.obstacle
-        remedy = f"NCCL would be faster, but {obstacle}." if obstacle else None
-        yield Finding("GPU tensors", "copied through host memory", remedy)
+        problem = f"NCCL would be faster, but {obstacle}." if obstacle else None
+        yield Finding("GPU tensors", "copied through host memory", problem)
     else:
         yield Finding("GPU tensors", "no nccl: no rank has a GPU")
 

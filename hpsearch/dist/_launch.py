@@ -25,8 +25,6 @@ from hpsearch.dist._launch_output import Relay
 from hpsearch.dist._launch_status import STATUS_FILE, note_exit, note_progress, read_notes
 from hpsearch.errors import UsageError
 
-__all__ = ["launch", "note_exit", "note_progress"]
-
 log = logging.getLogger("hpsearch")
 
 _ATTEMPTS = 3  # in a row without progress
@@ -154,8 +152,6 @@ class _Attempt:
                     if number == signal.SIGUSR1:
                         process.send_signal(number)
                     elif deadline == float("inf"):
-                        with self._notes.open("a") as notes:
-                            notes.write("signal\n")
                         process.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
                         deadline = time.monotonic() + _GRACE
                     elif number == signal.SIGINT:

@@ -27,14 +27,6 @@ def note_exit(status: int) -> None:
     _note(f"exit {status}")
 
 
-def signalled_by_user() -> bool:
-    """Whether `-np` has passed on SIGINT or SIGTERM. False also where this host cannot tell."""
-    try:
-        return "signal" in Path(os.environ[STATUS_FILE]).read_text().splitlines()
-    except (KeyError, OSError):
-        return False
-
-
 def _note(text: str) -> None:
     if not (path := os.environ.get(STATUS_FILE)):
         return

@@ -26,7 +26,7 @@ log = logging.getLogger("hpsearch")
 
 _CONNECT_SECONDS = 3
 _TOKEN_BYTES = 16
-_watchdogs: list[subprocess.Popen[bytes]] = []  # each ends when this process closes its input
+_watches: list[subprocess.Popen[bytes]] = []  # each ends when this process closes its input
 
 
 def watch_hosts(comm: MPI.Intracomm, hosts: Sequence[str]) -> None:
@@ -50,14 +50,14 @@ def watch_hosts(comm: MPI.Intracomm, hosts: Sequence[str]) -> None:
             "ranks": [identities[rank] for rank in local],
             "seconds": seconds,
         }
-        watchdog = subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("_watchdog.py"), json.dumps(orders)],
+        watch = subprocess.Popen(
+            [sys.executable, "-P", Path(__file__).with_name("_host_watch.py"), json.dumps(orders)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             pass_fds=[link.fileno() for link in links],
             start_new_session=True,
         )
-        _watchdogs.append(watchdog)
+        _watches.append(watch)
     for link in links:
         link.close()
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple, NoReturn
 
+from hpsearch import limits
 from hpsearch.collectives.guard import Guard
 from hpsearch.collectives.library import MPI
 from hpsearch.collectives.waiting import wait_until
@@ -47,7 +48,7 @@ class Membership:
 
     def __init__(self, given: Orders) -> None:
         self._orders = given
-        self._limit = float(os.environ.get("HPSEARCH_ELASTIC_TIMEOUT", 600))
+        self._limit = limits.seconds("HPSEARCH_ELASTIC_TIMEOUT")
         self._vacant: list[Seat] = []
         self._guard: Guard | None = None
         parent = MPI.Comm.Get_parent()
@@ -212,7 +213,7 @@ class Membership:
         self._ledger = ledgers[0]
         self._vacant = [seat for seat in self._ledger.seats if seat not in seats]
         # A process keeps its GPU, and a replacement gets the free one. Scripts choose it by the local rank.
-        self._world: World = dataclasses.replace(world(self._comm.Dup()), local_rank=self._seat.local_rank)
+        self._world = dataclasses.replace(world(self._comm.Dup()), local_rank=self._seat.local_rank)
         self.begin()
 
     # Ending

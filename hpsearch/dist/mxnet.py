@@ -178,7 +178,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         num_groups: int = 0,
         process_set: ProcessSet = global_process_set,
     ) -> None:
-        vars(self).update(_optimizer=optimizer, _factor=gradient_predivide_factor, _process_set=process_set)
+        self.__dict__.update(_optimizer=optimizer, _factor=gradient_predivide_factor, _process_set=process_set)
 
     # A Module sets the parameters' names on the optimizer, and weight decay depends on them.
     def __setattr__(self, name: str, value: Any) -> None:

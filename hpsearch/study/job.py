@@ -17,6 +17,7 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
+from hpsearch import limits
 from hpsearch.dist._launch_status import note_progress
 from hpsearch.dist._world import World, world
 from hpsearch.errors import UsageError
@@ -90,6 +91,7 @@ def run(read: Callable[[], StudyFile], open_study: Opener) -> Finished:
 
 
 def _ready_objective(spec: StudyFile) -> Callable[..., Any]:
+    limits.check()
     objective = load_objective(spec)
     nearest = next(folder for folder in (spec.artifacts, *spec.artifacts.parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):

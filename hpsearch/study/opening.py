@@ -20,13 +20,13 @@ from hpsearch.study.file.space import describe
 from hpsearch.study.file.spec import DECODED
 from hpsearch.study.quiet import quiet_optuna
 from hpsearch.study.search.samplers import build_pruner, build_sampler
-from hpsearch.study.store import open_storage
+from hpsearch.study.store import Storage
 
 
 def open_study(spec: StudyFile) -> optuna.Study:
     sampler, pruner = build_components(spec)
     try:
-        storage = open_storage(spec.storage, spool=spec.artifacts / "unsaved")
+        storage = Storage(spec.storage, spool=spec.artifacts / "unsaved")
     except UsageError as error:
         raise UsageError(f"{spec.where('storage')}: {error}") from None
     # Creating first, and looking only then, is safe when several jobs start together.

@@ -1,7 +1,6 @@
 """A thread on each rank that answers signals and keeps a trial's time, whatever the objective is doing."""
 
 import contextlib
-import math
 import os
 import select
 import signal
@@ -16,7 +15,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from hpsearch.errors import UsageError
+from hpsearch import limits
 from hpsearch.study.last_resort import LastResort
 
 _TICK = 0.1
@@ -27,13 +26,12 @@ _SHORTEST_MARGIN = 2.0
 
 def grace() -> float:
     """The seconds that ranks get to leave a trial that has timed out."""
-    text = os.environ.get("HPSEARCH_TIMEOUT_GRACE") or "30"
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise UsageError(
-        f"HPSEARCH_TIMEOUT_GRACE is {text!r}. Set it to a number of seconds above 0, such as 30."
-    )
+    return limits.seconds("HPSEARCH_TIMEOUT_GRACE")
+
+
+def _patience() -> float:
+    """Longer than the grace, so that the coordinator acts first."""
+    return grace() + max(grace() / 3, _SHORTEST_MARGIN)
 
 
 class TrialTimeout(BaseException):
@@ -84,8 +82,6 @@ class Watchdog:
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "Watchdog":
-        self._grace = grace()
-        self._patience = self._grace + max(self._grace / 3, _SHORTEST_MARGIN)  # the coordinator acts first
         self._stderr = os.dup(2)  # during a trial, 2 is its log
         self._reader, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         if threading.current_thread() is threading.main_thread():
@@ -166,8 +162,8 @@ class Watchdog:
             timer.stack = timing.stack()
             signal.pthread_kill(timing.thread, _INTERRUPT)
         # Both are put off at each tick, so they fire when this thread or the coordinator cannot act.
-        show_in = None if timer.stack else max(left, 0) + self._grace / 2
-        timing.last_resort.set(show_in, left + self._patience)
+        show_in = None if timer.stack else max(left, 0) + grace() / 2
+        timing.last_resort.set(show_in, left + _patience())
         return timer.stack if passed else None
 
     @contextlib.contextmanager
@@ -179,7 +175,7 @@ class Watchdog:
         with self._lock:
             caller = sys._getframe(2)  # past contextlib's
             self._timing = _Timing(timer, threading.get_ident(), caller, last_resort, time.monotonic())
-            last_resort.set(timer.seconds + self._grace / 2, timer.seconds + self._patience)
+            last_resort.set(timer.seconds + grace() / 2, timer.seconds + _patience())
         try:
             yield
         finally:

@@ -99,7 +99,8 @@ def test_np_goes_on_after_a_stuck_rank_and_retries_the_other_groups_trial(tmp_pa
     assert "abort" not in result.stderr.lower() and "\0" not in result.stderr
 
 
-def test_a_wrong_grace_is_refused_once(tmp_path):
-    scene = Scene(tmp_path, "", MPICH_BARE, env={"HPSEARCH_TIMEOUT_GRACE": "1m"}, n_trials=1)
-    assert scene.run(status=2).stderr.count("HPSEARCH_TIMEOUT_GRACE is '1m'") == 1
+@pytest.mark.parametrize("name", ["HPSEARCH_TIMEOUT_GRACE", "HPSEARCH_STALL_WARNING"])
+def test_a_wrong_time_limit_is_refused_once(tmp_path, name):
+    scene = Scene(tmp_path, "", MPICH_BARE, env={name: "1m"}, n_trials=1)
+    assert scene.run(status=2).stderr.count(f"{name} is '1m'") == 1
     assert not (tmp_path / "study.db").exists()

@@ -60,7 +60,7 @@ def distribute(optimizer: Any, settings: Settings) -> Any:
         raise ValueError(f"Expected a Keras 3 optimizer, such as keras.optimizers.Adam(), not {optimizer!r}.")
     if settings_of(optimizer):
         raise ValueError("This optimizer is a DistributedOptimizer already.")
-    optimizer.__class__ = _distributed(type(optimizer))
+    optimizer.__class__ = _distributed(type(optimizer))  # type: ignore[arg-type]
     optimizer._hpsearch = settings
     return optimizer
 

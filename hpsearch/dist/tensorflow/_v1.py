@@ -24,7 +24,7 @@ def broadcast_global_variables(root_rank: int) -> Any:
     return broadcast_variables(v1.global_variables(), root_rank)
 
 
-class BroadcastGlobalVariablesHook(v1.train.SessionRunHook):
+class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
     """Broadcasts once the session has initialized or restored its variables."""
 
     def __init__(self, root_rank: int, device: str = "") -> None:
@@ -38,7 +38,7 @@ class BroadcastGlobalVariablesHook(v1.train.SessionRunHook):
         session.run(self.bcast_op)
 
 
-class _Optimizer(v1.train.Optimizer):
+class _Optimizer(tf.compat.v1.train.Optimizer):
     def __init__(self, optimizer: Any, name: str, use_locking: bool, settings: Settings) -> None:
         super().__init__(use_locking, name)
         self._optimizer, self._exchange, self._accumulator = (

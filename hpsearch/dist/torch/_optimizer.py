@@ -246,7 +246,7 @@ def DistributedOptimizer(
 
     # In place, so that a scheduler made earlier steers this optimizer, also after `load_state_dict`.
     if not isinstance(optimizer, _Distributed):
-        optimizer.__class__ = _distributed(type(optimizer))
+        optimizer.__class__ = _distributed(type(optimizer))  # type: ignore[arg-type]
     assert isinstance(optimizer, _Distributed)
     vars(optimizer).pop("step", None)  # a scheduler's, which would bypass ours
     optimizer._exchange = None

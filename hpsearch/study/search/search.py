@@ -20,6 +20,7 @@ from hpsearch.study.search.internals import FIXED, id_of
 from hpsearch.study.search.ledger import RETRY, Ledger, crashes, first_number
 from hpsearch.study.search.plan import Plan
 from hpsearch.study.search.worst import WorstTrials
+from hpsearch.study.store import Storage
 
 logger = logging.getLogger("hpsearch")
 
@@ -61,7 +62,7 @@ class Search:
         self.stopped = False
         self._study = study
         self._storage, self._study_id = internals.storage_of(study)
-        self._store: Any = self._storage if hasattr(self._storage, "claim_trial") else None
+        self._store = self._storage if isinstance(self._storage, Storage) else None
         self._budget = budget
         self._more = more
         self._space = dict(space)
@@ -212,7 +213,7 @@ class Search:
 
     def _claim(self, choose: Callable[[], FrozenTrial | int | None]) -> int | None:
         if self._store:
-            return self._store.claim_trial(self._study_id, choose)
+            return self._store._claim_trial(self._study_id, choose)
         while (choice := choose()) is not None:
             if isinstance(choice, FrozenTrial):
                 return self._storage.create_new_trial(self._study_id, choice)
@@ -311,7 +312,7 @@ class Search:
     def _fail_lost_trials(self) -> None:
         if not self._store or self._ledger.running.keys() <= self._open.keys():
             return
-        lost = self._store.lost_trials(self._study_id)
+        lost = self._store._lost_trials(self._study_id)
         failures = self._blame(lost) if lost and self._blame else {}
         for trial in lost:
             failure = failures.get(id_of(trial), LOST)
@@ -329,7 +330,7 @@ class Search:
 
     def _refresh(self) -> None:
         if self._store:
-            self._store.refresh(self._study_id)
+            self._store._refresh(self._study_id)
 
     def _read_stop_mark(self) -> Any:
         return self._storage.get_study_system_attrs(self._study_id).get(STOP)

@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Storage", "open_storage"]
+__all__ = ["Storage"]
 
 if TYPE_CHECKING:
-    from hpsearch.study.store.storage import Storage, open_storage
+    from hpsearch.study.store.storage import Storage
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import random
 import sqlite3
 import threading
@@ -14,6 +13,7 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
+from hpsearch import limits
 from hpsearch.errors import StoreError, UsageError
 from hpsearch.study.store.urls import normalize, redact
 
@@ -45,14 +45,6 @@ class Conflict(StoreError):
     """The database refused a statement, as when another program has just created the same thing."""
 
 
-def seconds_from_environment(name: str, default: float) -> float:
-    text = os.environ.get(name) or default
-    with suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise UsageError(f"{name} is {text!r}. Set it to a number of seconds above 0, such as {default:g}.")
-
-
 def parse(url: str) -> sa.URL:
     normal = normalize(url)
     try:
@@ -78,7 +70,7 @@ def describe(error: BaseException, url: sa.URL) -> str:
 class Database:
     def __init__(self, url: str) -> None:
         self.name = redact(url)
-        self.patience = seconds_from_environment("HPSEARCH_STORE_PATIENCE", 600)
+        self.patience = limits.seconds("HPSEARCH_STORE_PATIENCE")
         self.lock = threading.RLock()
         self.busy = False  # some thread is in a transaction
         self.failed_at = -math.inf

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 from optuna.trial import FrozenTrial
 
-from hpsearch.study.store.database import seconds_from_environment
+from hpsearch import limits
 from hpsearch.study.store.schema import id_of
 
 OWNER = "hpsearch:owner"  # a trial's system attribute
@@ -83,7 +83,7 @@ class HeartbeatWatch:
     """
 
     def __init__(self) -> None:
-        self.grace = seconds_from_environment("HPSEARCH_HEARTBEAT_GRACE", 60)
+        self.grace = limits.seconds("HPSEARCH_HEARTBEAT_GRACE")
         self.interval = min(self.grace / 6, 5.0)
         self.confirmation = min(self.grace, 15.0)
         self._seen: dict[int, tuple[datetime, float]] = {}

@@ -63,6 +63,16 @@ def test_study_file(tmp_path):
     assert optuna.load_study(study_name="tensorflow", storage=storage).best_value < 2.5
 
 
+def test_the_keras_objective_in_the_docs(tmp_path):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tensorflow.md").read_text(), re.DOTALL)
+    (tmp_path / "tune_keras.py").write_text(example)
+    (tmp_path / "s.yaml").write_text("objective: tune_keras.py:objective\nn_trials: 1\n")
+    OPENMPI.run(2, *HPSEARCH, "optimize", "s.yaml", cwd=tmp_path)
+    (trial,) = optuna.load_study(study_name="s", storage=f"sqlite:///{tmp_path}/s.db").trials
+    assert trial.value == pytest.approx(trial.intermediate_values[2])
+    assert trial.value < trial.intermediate_values[0]
+
+
 def test_graph_mode(printed):
     assert "slope 3.000000, intercept -2.000000, residual 0.000000" in printed["graph"]
     assert accuracy(printed["graph"]) > 0.85

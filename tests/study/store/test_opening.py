@@ -6,7 +6,7 @@ import pytest
 
 from hpsearch import Storage
 from hpsearch.errors import UsageError
-from hpsearch.study.store import open_storage, schema
+from hpsearch.study.store import schema
 from tests.postgres import PASSWORD
 from tests.study.store.jobs import open_study, query, stock_trials
 
@@ -70,7 +70,7 @@ def test_the_checked_schema_is_that_of_the_installed_optuna():
 @pytest.mark.parametrize("name", ["VERSION", "MIGRATIONS"])
 def test_an_unchecked_schema_gets_optunas_own_storage(sqlite_url, monkeypatch, caplog, name):
     monkeypatch.setattr(schema, name, getattr(schema, name) - 1)
-    storage = open_storage(sqlite_url)
+    storage = Storage(sqlite_url)
     assert type(storage) is optuna.storages.RDBStorage
     assert "Optuna's own storage" in caplog.text
     optuna.create_study(storage=storage, study_name="study").optimize(lambda trial: 2.0, n_trials=1)
