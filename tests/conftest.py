@@ -1,9 +1,15 @@
+import os
 import shutil
 
 import pytest
 
 from tests.postgres import postgres, postgres_url  # noqa: F401
 from tests.ranks import MPICH, OPENMPI
+
+# The tests start thousands of processes. Each would compile hpsearch anew, and wait a second for libfabric.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.setdefault("OMPI_MCA_mtl", "^ofi")
+os.environ.setdefault("OMPI_MCA_btl", "^ofi")
 
 
 @pytest.fixture(scope="session", params=[OPENMPI, MPICH], ids=lambda mpi: mpi.name)

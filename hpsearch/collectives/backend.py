@@ -1,18 +1,16 @@
 """The interface that every backend has, and the arithmetic that they share."""
 
 import enum
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 Array: TypeAlias = Any  # of NumPy or CuPy. NumPy's functions take both.
 
-FLOAT16 = np.dtype(np.float16)
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _BLOCK_BYTES = 64 << 20  # bounds the scratch memory of a reduction that is built from other collectives
 
 
@@ -35,6 +33,17 @@ _UFUNCS: dict[Op, np.ufunc] = {
 }
 
 
+@functools.cache
+def dtype_named(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401  It teaches NumPy that name, and takes a second to load.
+    return np.dtype(name)
+
+
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
 def shares(total: int, ranks: int) -> list[int]:
     """Divides `total` evenly. The first ranks take the remainder."""
     each, extra = divmod(total, ranks)
@@ -48,7 +57,7 @@ def pieces(array: Array, counts: Sequence[int]) -> list[Array]:
 def combine(parts: Sequence[Array], out: Array, op: Op, ranks: int) -> None:
     """Reduces `parts` into `out`, which may be the first of them. An average is over `ranks`."""
     # Half-precision sums lose digits with every term, and overflow long before their average does.
-    total = parts[0].astype(np.float32) if out.dtype in (FLOAT16, BFLOAT16) else out
+    total = parts[0].astype(np.float32) if out.dtype == np.float16 or is_bfloat16(out.dtype) else out
     result = parts[0] if total is out else total
     with np.errstate(all="ignore"):
         for part in parts[1:]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpsearch.collectives.backend import BFLOAT16, Array, Backend, Op
+from hpsearch.collectives.backend import Array, Backend, Op, is_bfloat16
 
 _ALONE_BYTES = 1 << 20  # copying a larger array costs more than an exchange of its own
 
@@ -24,7 +24,7 @@ class Reduction(NamedTuple):
         return tuple(given if self.compression is None else [*given, ("compression", self.compression)])
 
     def check(self, dtype: np.dtype[Any]) -> None:
-        if dtype.kind not in "biufc" and dtype != BFLOAT16:
+        if dtype.kind not in "biufc" and not is_bfloat16(dtype):
             raise TypeError(f"Cannot reduce {dtype}: it is not a number.")
         if (dtype.kind, self.op) in (("c", Op.MIN), ("c", Op.MAX), ("b", Op.AVERAGE)):
             raise TypeError(f"{dtype} has no {self.op.name.lower()}.")

@@ -13,7 +13,7 @@ import numpy as np
 from cupy.cuda import nccl, runtime
 
 from hpsearch import limits
-from hpsearch.collectives.backend import BFLOAT16, Array, Backend, Op, pieces
+from hpsearch.collectives.backend import Array, Backend, Op, dtype_named, pieces
 from hpsearch.collectives.library import MPI
 from hpsearch.errors import CollectiveError
 
@@ -30,7 +30,7 @@ _TYPES = {
     np.dtype("f2"): nccl.NCCL_FLOAT16,
     np.dtype("f4"): nccl.NCCL_FLOAT32,
     np.dtype("f8"): nccl.NCCL_FLOAT64,
-    BFLOAT16: nccl.NCCL_BFLOAT16,
+    dtype_named("bfloat16"): nccl.NCCL_BFLOAT16,
 }
 _OPS = {
     Op.AVERAGE: nccl.NCCL_AVG,

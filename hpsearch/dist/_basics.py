@@ -119,7 +119,9 @@ def _communicator(comm: Sequence[int] | MPI.Intracomm | None) -> MPI.Intracomm |
     if not comm:
         return None
     if MPI.COMM_WORLD.rank not in comm:
-        raise ValueError(f"Rank {MPI.COMM_WORLD.rank} is not in comm={list(comm)}. Only those ranks call init.")
+        raise ValueError(
+            f"Rank {MPI.COMM_WORLD.rank} is not in comm={list(comm)}. Only those ranks call init."
+        )
     return MPI.COMM_WORLD.Create_group(MPI.COMM_WORLD.group.Incl(list(comm)))
 
 

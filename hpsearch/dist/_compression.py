@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from hpsearch.collectives.backend import BFLOAT16, FLOAT16
+from hpsearch.collectives.backend import dtype_named
 
 
 @dataclass(frozen=True)
 class Narrowing:
     """The collectives narrow the data on its way, through a fixed buffer, so these methods have no work."""
 
-    dtype: np.dtype[Any] | None
+    dtype: str | None
 
     def compress(self, tensor: Any) -> tuple[Any, None]:
         return tensor, None
@@ -25,9 +25,11 @@ class Compression:
     """An object of your own with `compress(tensor)` and `decompress(tensor, ctx)` works too."""
 
     none = Narrowing(None)
-    fp16 = Narrowing(FLOAT16)
-    bf16 = Narrowing(BFLOAT16)
+    fp16 = Narrowing("float16")
+    bf16 = Narrowing("bfloat16")
 
 
 def wire_dtype(compression: Any) -> np.dtype[Any] | None:
-    return compression.dtype if isinstance(compression, Narrowing) else None
+    return (
+        dtype_named(compression.dtype) if isinstance(compression, Narrowing) and compression.dtype else None
+    )

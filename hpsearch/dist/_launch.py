@@ -22,7 +22,7 @@ from hpsearch.collectives import launcher
 from hpsearch.dist import _launch_elastic
 from hpsearch.dist._launch_command import find_launcher, find_library, flags, placement
 from hpsearch.dist._launch_output import Relay
-from hpsearch.dist._launch_status import STATUS_FILE, note_exit, note_progress, read_notes
+from hpsearch.dist._launch_status import STATUS_FILE, read_notes
 from hpsearch.errors import UsageError
 
 log = logging.getLogger("hpsearch")
@@ -73,10 +73,12 @@ def launch(
             notes.write_bytes(b"")
             status = _Attempt(words, environ, last_signal, notes).wait(signals)
             noted = read_notes(notes)
+            ending = [number for number in signals if number != signal.SIGUSR1]
+            # Open MPI's launcher gives the ranks SIGTERM for SIGINT too, so their status would name that.
+            if ending and (noted.exit is None or noted.exit > 128):
+                return 128 + ending[0]
             if noted.exit is not None:
                 return noted.exit
-            if ending := [number for number in signals if number != signal.SIGUSR1]:
-                return 128 + ending[0]
             if min_ranks:
                 # A rank's death is no failure if the others went on, and ended together.
                 return _launch_elastic.failure(noted.ended) or (

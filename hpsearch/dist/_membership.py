@@ -19,7 +19,7 @@ from hpsearch.collectives.waiting import wait_until
 from hpsearch.dist import _scope
 from hpsearch.dist._launch_elastic import Orders, orders
 from hpsearch.dist._launch_status import note_progress
-from hpsearch.dist._world import World, world
+from hpsearch.dist._world import world
 from hpsearch.errors import CollectiveError, MismatchError
 
 log = logging.getLogger("hpsearch")

@@ -169,7 +169,7 @@ def broadcast_parameters(
 
 
 class DistributedOptimizer(mx.optimizer.Optimizer):
-    """Averages the gradients over the ranks, and leaves all else to `optimizer`. `num_groups` has no effect."""
+    """Averages the ranks' gradients, and leaves all else to `optimizer`. `num_groups` has no effect."""
 
     def __init__(
         self,
@@ -178,7 +178,9 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         num_groups: int = 0,
         process_set: ProcessSet = global_process_set,
     ) -> None:
-        self.__dict__.update(_optimizer=optimizer, _factor=gradient_predivide_factor, _process_set=process_set)
+        self.__dict__.update(
+            _optimizer=optimizer, _factor=gradient_predivide_factor, _process_set=process_set
+        )
 
     # A Module sets the parameters' names on the optimizer, and weight decay depends on them.
     def __setattr__(self, name: str, value: Any) -> None:

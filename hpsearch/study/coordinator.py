@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import pickle
+import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -73,7 +74,8 @@ class Coordinator:
         self._failures = plan.failures
         self.error: BaseException | None = None  # what ended the run, for every rank to raise
         self.culprit = 0  # the rank that has the original of that error
-        self.gave_up = False
+        self._gave_up = False
+        self._warned = False  # by SIGUSR1
         self._check_failures()
 
     def serve(self) -> None:
@@ -94,6 +96,14 @@ class Coordinator:
                     self._safely(self._search.poll)
                 self._offer()
                 self._display.progress(*self._search.progress(), len(self._running))
+
+    @property
+    def status(self) -> int:
+        """For the job to exit with. After SIGUSR1, it tells a batch script whether to queue the job again."""
+        if self._gave_up:
+            return 1
+        done, total = self._search.progress()
+        return 128 + signal.SIGUSR1 if self._warned and (total is None or done < total) else 0
 
     def _dispatch(self, rank: int, method: str, arguments: tuple[Any, ...]) -> None:
         handler = getattr(self, f"_on_{method}")
@@ -184,6 +194,7 @@ class Coordinator:
         """Calls from one rank arrive in order, so the answer confirms the earlier ones."""
 
     def _on_stop(self, _: int, trial_id: int | None = None) -> None:
+        self._warned |= trial_id is None and not self._search.stopped
         with self._announcing_stop("SIGUSR1" if trial_id is None else "study.stop()"):
             self._search.stop()
         self._offer()
@@ -219,8 +230,8 @@ class Coordinator:
         note_progress()
 
     def _check_failures(self) -> None:
-        if self._failures >= self._plan.most_failures and not self.gave_up:
-            self.gave_up = True
+        if self._failures >= self._plan.most_failures and not self._gave_up:
+            self._gave_up = True
             self._search.stop()
             _log.error(
                 f"Stopping after {self._failures} failed trials in a row (max_consecutive_failures). "

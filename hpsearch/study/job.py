@@ -85,8 +85,8 @@ def run(read: Callable[[], StudyFile], open_study: Opener) -> Finished:
             objective = team.prepare(lambda: _ready_objective(spec))
             team.connect(None if spec.collectives == "auto" else spec.collectives)
             from_first(everyone, begin)
-            gave_up = team.run(objective, rules, own.get("plan"), watchdog, display)
-        status = from_first(everyone, lambda: _conclude(own["study"], display, gave_up))
+            ending = team.run(objective, rules, own.get("plan"), watchdog, display)
+        status = from_first(everyone, lambda: _conclude(own["study"], display, ending))
     return Finished(own.get("spec", spec), own.get("study"), status)
 
 
@@ -158,7 +158,7 @@ def _opening_line(spec: StudyFile, team: Team, plan: Plan) -> str:
     )
 
 
-def _conclude(study: optuna.Study, display: Display, gave_up: bool) -> int:
+def _conclude(study: optuna.Study, display: Display, status: int) -> int:
     if display.causes:
         causes = "".join(f"\n  {count} x {cause}" for cause, count in display.causes.most_common(5))
         more = f"\n  and {len(display.causes) - 5} other causes" * (len(display.causes) > 5)
@@ -166,4 +166,4 @@ def _conclude(study: optuna.Study, display: Display, gave_up: bool) -> int:
             f"{display.causes.total()} of this run's {display.states.total()} trials failed:{causes}{more}"
         )
     has_result = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE, TrialState.PRUNED])
-    return int(gave_up or (display.states.total() > 0 and not has_result))
+    return status or int(display.states.total() > 0 and not has_result)

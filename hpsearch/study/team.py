@@ -126,8 +126,8 @@ class Team:
         plan: Plan | None,
         watchdog: Watchdog,
         display: Display,
-    ) -> bool:
-        """Runs trials until the `plan` of rank 0 ends. Says whether it gave up on failures."""
+    ) -> int:
+        """Runs trials until the `plan` of rank 0 ends. Gives the coordinator's exit status."""
         world = self.world
         mail, interruption = Mail(world.comm), Interruption(world)
         echo = display.say if world.rank == 0 and len(self.groups) == 1 else None
@@ -154,13 +154,13 @@ class Team:
             worker.work(self._guard)
             wait_until(world.comm.Ibarrier().Test)
         error = coordinator and coordinator.error
-        gave_up, culprit, pickled = world.comm.bcast(
-            coordinator and (coordinator.gave_up, coordinator.culprit, error and verdict.portable(error))
+        status, culprit, pickled = world.comm.bcast(
+            coordinator and (coordinator.status, coordinator.culprit, error and verdict.portable(error))
         )
         mail.close()
         if pickled:
             raise (worker.fatal if world.rank == culprit else None) or error or pickle.loads(pickled)
-        return bool(gave_up)
+        return int(status)
 
     @contextlib.contextmanager
     def _serving(self, coordinator: Coordinator | None) -> Iterator[None]:

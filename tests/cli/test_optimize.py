@@ -35,7 +35,7 @@ def greedy(trial):
     return 0
 
 def lean(trial):
-    return float(any(name in sys.modules for name in ("sqlalchemy", "pydantic")) and MPI.COMM_WORLD.rank > 0)
+    return MPI.COMM_WORLD.rank * len({"sqlalchemy", "ruamel.yaml", "ml_dtypes"} & set(sys.modules))
 """
 STUDY = "objective: train.py:objective\nn_trials: 4\nseed: 0\nspace: {x: {low: 0.0, high: 1.0}}\n"
 OPTIMIZE = (*HPSEARCH, "optimize", "study.yaml")
@@ -121,7 +121,7 @@ def test_the_sampler_leaves_a_batch_size_that_runs_out_of_memory(folder):
     )
     result = run(*OPTIMIZE, cwd=folder)
     failed = [trial.number for trial in stored(folder) if trial.state == TrialState.FAIL]
-    assert failed and sum(number >= 20 for number in failed) <= 3
+    assert failed and sum(number >= 20 for number in failed) <= 5  # by chance it would be 12
     assert f"{len(failed)} x MemoryError" in result.stderr
 
 

@@ -57,7 +57,10 @@ def check_static_sets_are_numbered_in_order():
     sets = [hvd.ProcessSet([3, 0]), hvd.ProcessSet([2, 1, 3])]
     assert sets[0].process_set_id is None
     hvd.init(process_sets=sets)
-    assert [(each.process_set_id, each.ranks, each.size()) for each in sets] == [(1, [0, 3], 2), (2, [1, 2, 3], 3)]
+    assert [(each.process_set_id, each.ranks, each.size()) for each in sets] == [
+        (1, [0, 3], 2),
+        (2, [1, 2, 3], 3),
+    ]
     assert sets[0].rank() == [0, -1, -1, 1][RANK]
     for each, expected in zip(sets, (1001, 1110), strict=True):
         if each.included():

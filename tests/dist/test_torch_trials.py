@@ -23,7 +23,9 @@ def test_in_trials(errors, name):
 
 def test_the_lightning_study(tmp_path):
     settings = [f"storage=sqlite:///{tmp_path}/s.db", f"artifacts={tmp_path}", "n_trials=2", "args.epochs=1"]
-    MPICH.run(2, *HPSEARCH, "optimize", ROOT / "studies/lightning.yaml", *(f"--set={each}" for each in settings))
+    MPICH.run(
+        2, *HPSEARCH, "optimize", ROOT / "studies/lightning.yaml", *(f"--set={each}" for each in settings)
+    )
     with closing(sqlite3.connect(tmp_path / "s.db")) as database:
         assert database.execute("select state from lightning_trials").fetchall() == [("COMPLETE",)] * 2
     assert len(list(tmp_path.glob("*/checkpoints/*.ckpt"))) == 2

@@ -28,7 +28,7 @@ def test_a_retry_has_the_folder_parameters_steps_and_the_last_whole_checkpoint(t
     result = scene.run()
     first, retry = scene.assert_finished()
     assert ending(first) == "crash" and first.intermediate_values == {0: 0, 1: 1, 2: 2}
-    assert retry.intermediate_values == {0: 0, 1: 1, 2: 2, 3: 13}
+    assert retry.intermediate_values == {0: 0, 1: 1, 2: 12, 3: 13}
     assert first.user_attrs["try 0, rank 0"][0] is None
     for rank in (0, 1):
         assert retry.user_attrs[f"try 1, rank {rank}"] == [1, *first.user_attrs["try 0, rank 0"][1:]]

@@ -23,7 +23,7 @@ def test_a_file_locked_for_ten_seconds_as_a_trial_ends_takes_no_rank_for_hung(tm
             trial.report(1, 0)
             trial.save_checkpoint("state")
             trial.should_prune()
-        if trial.number == 2 and comm.rank == 1:
+        if trial.number == 2:
             trial.suggest_float("y", 0, 1)
     """
     env = {"HPSEARCH_TIMEOUT_GRACE": "0.5", "HPSEARCH_STALL_WARNING": "6"}

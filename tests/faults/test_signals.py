@@ -33,9 +33,20 @@ def test_a_request_to_stop_lets_running_trials_finish_and_starts_none(tmp_path, 
             job.process.send_signal(signal.SIGUSR1)
         says(job, "Stopping")
         scene.release(0, 1)
-        result = ended(job)
+        result = ended(job, 0 if how == "stop" else 138)
     assert scene.endings() == ["complete", "complete"]
     assert result.stderr.count("Stopping") == 1
+
+
+def test_sigusr1_in_the_last_trial_leaves_no_work_and_so_exits_with_0(tmp_path):
+    scene = Scene(tmp_path, "hold(trial)", ALONE, n_trials=1)
+    with scene.start() as job:
+        scene.arrivals(job, 0, 1)
+        job.process.send_signal(signal.SIGUSR1)
+        says(job, "Stopping")
+        scene.release(0)
+        ended(job, 0)
+    scene.assert_finished()
 
 
 @pytest.mark.parametrize(
@@ -69,7 +80,7 @@ def test_a_signal_in_the_third_trial_spends_no_retry_and_six_finish(tmp_path, la
         assert result.stderr.count(f"The job was interrupted by {number.name}") == 1
     scene.run(launch=ALONE)
     trials = scene.assert_finished()
-    assert error(trials[2]) == f"interrupted by {number.name}"
+    assert error(trials[2]) == f"interrupted by {'SIGTERM' if launch == OPENMPI_NP else number.name}"
     assert tries(trials, trials[2]) == trials[2:4] and trials[3].params == trials[2].params
 
 

@@ -1,4 +1,4 @@
-"""Data-parallel training in Keras 3 on TensorFlow, with Horovod's names: `import hpsearch.dist.keras as hvd`."""
+"""Data-parallel training in Keras 3, with Horovod's names: `import hpsearch.dist.keras as hvd`."""
 
 from hpsearch.dist._basics import *  # noqa: F403
 from hpsearch.dist._compression import Compression as Compression

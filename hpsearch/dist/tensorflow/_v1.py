@@ -19,7 +19,8 @@ def broadcast_global_variables(root_rank: int) -> Any:
     """The op that gives every rank the root's global variables."""
     if v1.executing_eagerly_outside_functions():
         raise RuntimeError(
-            "Only a tf.compat.v1 graph has global variables. Use broadcast_variables(model.weights, root_rank)."
+            "Only a tf.compat.v1 graph has global variables. "
+            "Use broadcast_variables(model.weights, root_rank)."
         )
     return broadcast_variables(v1.global_variables(), root_rank)
 

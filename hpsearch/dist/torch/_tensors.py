@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpsearch.collectives.backend import BFLOAT16, Array
+from hpsearch.collectives.backend import Array, dtype_named
 from hpsearch.collectives.requests import Request
 from hpsearch.collectives.tensors import Tensors
 from hpsearch.dist import _scope
@@ -22,10 +22,11 @@ def device() -> torch.device:
     return torch.device("cuda", gpu) if gpu is not None and torch.cuda.is_available() else torch.device("cpu")
 
 
-class _TorchTensors(Tensors):
-    def __init__(self) -> None:
-        self._dtypes: dict[torch.dtype, np.dtype[Any]] = {torch.bfloat16: BFLOAT16}
+def _dtype(tensor: Tensor) -> np.dtype[Any]:
+    return dtype_named(str(tensor.dtype).removeprefix("torch."))
 
+
+class _TorchTensors(Tensors):
     def gpu(self, tensor: Tensor) -> int | None:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"Expected a torch.Tensor, not {type(tensor).__name__}.")
@@ -48,14 +49,12 @@ class _TorchTensors(Tensors):
     def view(self, staged: Tensor) -> Array:
         if staged.is_cpu:
             bfloat16 = staged.dtype is torch.bfloat16
-            return staged.view(torch.int16).numpy().view(BFLOAT16) if bfloat16 else staged.numpy()
+            return staged.view(torch.int16).numpy().view(_dtype(staged)) if bfloat16 else staged.numpy()
         import cupy
 
         # DLPack would order the streams for each view. The backend does that, once for an exchange.
-        if staged.dtype not in self._dtypes:
-            self._dtypes[staged.dtype] = torch.empty(0, dtype=staged.dtype, device="cpu").numpy().dtype
         memory = cupy.cuda.UnownedMemory(staged.data_ptr(), staged.nbytes, staged, staged.get_device())
-        return cupy.ndarray(staged.shape, self._dtypes[staged.dtype], cupy.cuda.MemoryPointer(memory, 0))
+        return cupy.ndarray(staged.shape, _dtype(staged), cupy.cuda.MemoryPointer(memory, 0))
 
     def empty(self, staged: Tensor, shape: tuple[int, ...]) -> Tensor:
         return staged.new_empty(shape)

@@ -14,13 +14,13 @@ from optuna.distributions import BaseDistribution
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
+from hpsearch.study import store
 from hpsearch.study.records import ERROR, FAILURE, PLACEMENT, STOP, Assignment, Failure, Outcome
 from hpsearch.study.search import internals, repeats
 from hpsearch.study.search.internals import FIXED, id_of
 from hpsearch.study.search.ledger import RETRY, Ledger, crashes, first_number
 from hpsearch.study.search.plan import Plan
 from hpsearch.study.search.worst import WorstTrials
-from hpsearch.study.store import Storage
 
 logger = logging.getLogger("hpsearch")
 
@@ -62,7 +62,7 @@ class Search:
         self.stopped = False
         self._study = study
         self._storage, self._study_id = internals.storage_of(study)
-        self._store = self._storage if isinstance(self._storage, Storage) else None
+        self._store = self._storage if isinstance(self._storage, store.Storage) else None
         self._budget = budget
         self._more = more
         self._space = dict(space)
