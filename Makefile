@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet
+# Compiling every module of the frameworks would take minutes. Python compiles those that are used.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 # On a GPU machine with its own CUDA packages: make test-gpu GPU_PYTHON=python GPU_SETUP=
 GPU_PYTHON ?= $(BIN)/python
 GPU_SETUP ?= $(VENV)/dev.stamp
@@ -12,7 +14,7 @@ run: $(VENV)/run.stamp
 	$(BIN)/hpsearch optimize studies/digits.yaml -np 2
 
 test: $(VENV)/dev.stamp
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 check: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
@@ -21,7 +23,7 @@ check: $(VENV)/dev.stamp
 	$(BIN)/lint-imports
 
 bench: $(VENV)/dev.stamp
-	for name in allreduce training_step memory trials groups store search_cost results; do \
+	for name in allreduce training_step memory trials groups store search_cost results tensorflow_memory; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 

@@ -6,9 +6,8 @@ import pytest
 from tests.postgres import postgres, postgres_url  # noqa: F401
 from tests.ranks import MPICH, OPENMPI
 
-# The tests start thousands of processes. Each would compile hpsearch anew, and wait a second for libfabric.
+# The tests start thousands of processes. None should compile hpsearch anew, or wait a second for libfabric.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-os.environ.setdefault("OMPI_MCA_mtl", "^ofi")
 os.environ.setdefault("OMPI_MCA_btl", "^ofi")
 
 

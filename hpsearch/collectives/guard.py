@@ -84,6 +84,10 @@ class Guard:
             request.channel.pending.append(request)
         return request
 
+    def knows(self, request: Request) -> bool:
+        with self._lock:  # while another thread runs it, a request is neither pending nor done
+            return request.done or request in request.channel.pending
+
     def call(self, channel: Channel, signature: Signature, exchange: Callable[[], T]) -> T:
         result: T = self.wait(self.submit(Request(channel, signature, exchange)))
         return result

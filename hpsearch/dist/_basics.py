@@ -208,7 +208,7 @@ def synchronize(handle: Request) -> Any:
 
 
 def _checked(handle: Request) -> Request:
-    if not isinstance(handle, Request) or not (handle.done or handle in handle.channel.pending):
+    if not isinstance(handle, Request) or not handle.channel.guard.knows(handle):
         raise ValueError("This is not the handle of a collective that is under way.")
     return handle
 

@@ -15,7 +15,8 @@ from hpsearch.dist._launch_status import NOTE
 # Open MPI's and MPICH's comments on an exit status or a signal, which the ranks have explained already.
 _NOISE = re.compile(
     rb"-{74}\n(?:Primary job +terminated normally|\w+ detected that one or more processes exited with"
-    rb"|MPI_ABORT was invoked|\w+ has exited due to process .* calling\n.abort)(?s:.*?)-{74}\n(?:\0(?!hpsearch:))?"
+    rb"|MPI_ABORT was invoked|\w+ has exited due to process .* calling\n.abort)"
+    rb"(?s:.*?)-{74}\n(?:\0(?!hpsearch:))?"
     rb"|\[mpiexec@\S+ (?:Sending|Press) Ctrl-C.*\n"
     rb"|NBC_Progress: an error .*\n\n?"  # under ULFM, each wait that a rank's death has ended
     rb"|\w+: Forwarding signal \d+ to job\n"

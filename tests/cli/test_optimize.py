@@ -225,9 +225,7 @@ def test_importing_hpsearch_starts_no_mpi_and_loads_no_framework():
     )
 
 
-@pytest.mark.parametrize(("name", "ranks", "trials"), [("quadratic", 1, 30), ("digits", 2, 1)])
-def test_the_shipped_studies_learn(tmp_path, name, ranks, trials):
-    where = setting(storage=tmp_path / "study.db", artifacts=tmp_path, name="study", n_trials=trials, seed=0)
-    run(*HPSEARCH, "optimize", ROOT / f"studies/{name}.yaml", "-np", ranks, *where)
-    values = [trial.value for trial in stored(tmp_path)]
-    assert min(values) < 0.5 if name == "quadratic" else values[0] > 0.9 and (tmp_path / "0/best.pt").exists()
+def test_the_smallest_study_learns(tmp_path):
+    where = setting(storage=tmp_path / "study.db", artifacts=tmp_path, name="study", n_trials=30, seed=0)
+    run(*HPSEARCH, "optimize", ROOT / "studies/quadratic.yaml", "-np", 1, *where)
+    assert min(trial.value for trial in stored(tmp_path)) < 0.5

@@ -1,9 +1,11 @@
 """DDP, Lightning, process sets and elastic code inside trials. Argument: the ranks of a trial."""
 
 import os
+import runpy
 import sys
 import tempfile
 import threading
+from pathlib import Path
 
 import optuna
 import psutil
@@ -79,6 +81,18 @@ def check_process_groups_leave_no_sockets_or_threads(ranks):
     before = held()
     search(objective, 16, ranks)
     assert all(now <= then + 4 for now, then in zip(held(), before, strict=True)), (before, held())
+
+
+def check_the_ddp_example():
+    assert runpy.run_path(str(ROOT / "examples/ddp_search.py"))["study"].best_value < 0.1
+
+
+def check_the_lightning_study(ranks):
+    here = Path.cwd()
+    settings = [f"storage={here}/s.db", f"artifacts={here}/lit", f"ranks_per_trial={ranks}"]
+    study = hpsearch.optimize(ROOT / "studies/lightning.yaml", [*settings, "n_trials=2", "args.epochs=1"])
+    assert states(study.trials) == ["COMPLETE"] * 2
+    assert len(list(here.glob("lit/*/checkpoints/*.ckpt"))) == 2
 
 
 def check_lightning_completes_prunes_and_outlives_a_failure(ranks):

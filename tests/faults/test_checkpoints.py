@@ -72,17 +72,18 @@ def test_torch_state_trains_on_as_if_it_had_never_been_saved(tmp_path):
     torch.testing.assert_close(loaded, half)
 
 
-def test_the_convnet_example_continues_from_its_last_epoch(tmp_path):
+def test_the_convnet_example_learns_and_continues_from_its_last_epoch(tmp_path):
     settings = {"n_trials": 1, "storage": f"sqlite:///{tmp_path}/d.db", "artifacts": str(tmp_path)}
     command = [*HPSEARCH, "optimize", ROOT / "studies/digits.yaml"]
     command += [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
     with OPENMPI.start(2, *command, "--set=args.epochs=10000") as job:
-        says(job, "epoch 2:")
+        says(job, "epoch 6:")
         job.kill()
     saved = pickle.loads(checkpoints.read(tmp_path / "0"))
-    assert saved["epochs"] >= 2
+    assert saved["epochs"] >= 6
     with OPENMPI.start(2, *command, f"--set=args.epochs={saved['epochs'] + 2}") as job:
         result = ended(job)
     epochs = re.findall(r"^epoch (\d+):", result.stderr, re.MULTILINE)
     assert list(map(int, epochs)) == [saved["epochs"], saved["epochs"] + 1]
-    assert float(re.search(r"Trial 1 complete: (\S+)", result.stderr)[1]) >= saved["best"] - 1e-5
+    accuracy = float(re.search(r"Trial 1 complete: (\S+)", result.stderr)[1])
+    assert accuracy >= max(saved["best"] - 1e-5, 0.9) and (tmp_path / "0/best.pt").exists()

@@ -5,16 +5,19 @@ import sys
 import optuna
 import pytest
 
-from tests.ranks import HPSEARCH, OPENMPI, ROOT
+from tests.ranks import OPENMPI, ROOT
 
 # Runs commands one after another in the same ranks, because each takes seconds to import TensorFlow.
 IN_TURN = """
-import runpy, sys
+import hpsearch, runpy, sys
 examples, *commands = sys.argv[1:]
 sys.path.insert(0, examples)
 for command in commands:
     sys.argv = command.split()
-    runpy.run_path(f"{examples}/{sys.argv[0]}", run_name="__main__")
+    if sys.argv[0].endswith(".yaml"):
+        hpsearch.optimize(sys.argv[0], sys.argv[1:])
+    else:
+        runpy.run_path(f"{examples}/{sys.argv[0]}", run_name="__main__")
     import hpsearch.dist as hvd
     hvd.init()
     if hvd.rank() == 0:
@@ -23,6 +26,8 @@ for command in commands:
 """
 COMMANDS = {
     "search": "tensorflow_search.py convnet sqlite:///search.db --trials 2 --steps 8",
+    "study": f"{ROOT}/studies/tensorflow.yaml storage=$HERE/s.db artifacts=$HERE n_trials=1 args.steps=8",
+    "docs": "docs.yaml",
     "begun": "keras_training.py run --epochs 2",
     "resumed": "keras_training.py run --patience 1",
     "inferred": "keras_training.py run --infer",
@@ -37,7 +42,11 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def printed(folder):
-    command = sys.executable, "-c", IN_TURN, ROOT / "examples", *COMMANDS.values()
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tensorflow.md").read_text(), re.DOTALL)
+    (folder / "tune_keras.py").write_text(example)
+    (folder / "docs.yaml").write_text("objective: tune_keras.py:objective\nn_trials: 1\n")
+    commands = (each.replace("$HERE", str(folder)) for each in COMMANDS.values())
+    command = sys.executable, "-c", IN_TURN, ROOT / "examples", *commands
     result = OPENMPI.run(2, *command, cwd=folder, timeout=300)
     return dict(zip(COMMANDS, result.stdout.split("=====")[:-1], strict=True))
 
@@ -55,20 +64,12 @@ def test_search(folder, printed):
     assert saved == {f"model-{trial._trial_id}.index" for trial in study.trials}
 
 
-def test_study_file(tmp_path):
-    storage = f"sqlite:///{tmp_path}/study.db"
-    settings = f"storage={storage}", f"artifacts={tmp_path}", "n_trials=1", "args.steps=8"
-    options = [word for setting in settings for word in ("--set", setting)]
-    OPENMPI.run(2, *HPSEARCH, "optimize", ROOT / "studies/tensorflow.yaml", *options, cwd=tmp_path)
-    assert optuna.load_study(study_name="tensorflow", storage=storage).best_value < 2.5
+def test_study_file(folder, printed):
+    assert optuna.load_study(study_name="tensorflow", storage=f"sqlite:///{folder}/s.db").best_value < 2.5
 
 
-def test_the_keras_objective_in_the_docs(tmp_path):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tensorflow.md").read_text(), re.DOTALL)
-    (tmp_path / "tune_keras.py").write_text(example)
-    (tmp_path / "s.yaml").write_text("objective: tune_keras.py:objective\nn_trials: 1\n")
-    OPENMPI.run(2, *HPSEARCH, "optimize", "s.yaml", cwd=tmp_path)
-    (trial,) = optuna.load_study(study_name="s", storage=f"sqlite:///{tmp_path}/s.db").trials
+def test_the_keras_objective_in_the_docs(folder, printed):
+    (trial,) = optuna.load_study(study_name="docs", storage=f"sqlite:///{folder}/docs.db").trials
     assert trial.value == pytest.approx(trial.intermediate_values[2])
     assert trial.value < trial.intermediate_values[0]
 

@@ -15,17 +15,10 @@ SUBJECTS = {
     "gpu-nccl": (OPENMPI, 2, "nccl", "GPU", ["collective", "keras"]),
     "gpu-shm": (OPENMPI, 2, "shm", "GPU", ["collective", "keras"]),
 }
-CASES = [
-    pytest.param(subject, name, marks=[pytest.mark.gpu] * (where == "GPU"), id=f"{subject}-{name}")
-    for subject, (*_, where, programs) in SUBJECTS.items()
-    for program in programs
-    for name in names(PROGRAMS[program])
-]
 
 
-@pytest.fixture(scope="module")
-def errors(request, tmp_path_factory):
-    mpi, ranks, backend, where, programs = SUBJECTS[request.param]
+def errors(subject, folder):
+    mpi, ranks, backend, where, programs = SUBJECTS[subject]
     count = "import tensorflow as tf; print(len(tf.config.list_physical_devices('GPU')))"
     if where == "GPU" and run(sys.executable, "-c", count).stdout.split()[-1] == "0":
         pytest.skip("TensorFlow sees no GPU; it needs tensorflow[and-cuda]")
@@ -33,11 +26,14 @@ def errors(request, tmp_path_factory):
     for program in programs:
         lines.append(f"from tests.dist.tensorflow import {program}_checks")
         lines += [f"def {name}(): {program}_checks.{name}()" for name in names(PROGRAMS[program])]
-    joined = tmp_path_factory.mktemp("tensorflow") / "checks.py"
+    joined = folder / "checks.py"
     joined.write_text("\n".join(lines))
-    return mpi.check(ranks, joined, backend, where, timeout=400)
+    return mpi.check(ranks, joined, backend, where, timeout=300)
 
 
-@pytest.mark.parametrize(("errors", "name"), CASES, indirect=["errors"], scope="module")
-def test_tensorflow(errors, name):
-    assert errors[name] is None, errors[name]
+@pytest.mark.parametrize(
+    "subject", [pytest.param(name, marks=[pytest.mark.gpu] * name.startswith("gpu")) for name in SUBJECTS]
+)
+def test_tensorflow(subject, tmp_path):
+    failed = {name: error for name, error in errors(subject, tmp_path).items() if error}
+    assert not failed, "\n".join(f"{name}: {error}" for name, error in failed.items())
