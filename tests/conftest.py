@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -9,6 +10,7 @@ from tests.ranks import MPICH, OPENMPI
 # The tests start thousands of processes. None should compile hpsearch anew, or wait a second for libfabric.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("OMPI_MCA_btl", "^ofi")
+gc.set_threshold(200_000)  # see startup/sitecustomize.py
 
 
 @pytest.fixture(scope="session", params=[OPENMPI, MPICH], ids=lambda mpi: mpi.name)

@@ -33,10 +33,12 @@ class Job:
     def __init__(self, command, env=None, cwd=None):
         self._folder = tempfile.TemporaryDirectory()
         self._out, self._err = (Path(self._folder.name, name) for name in ("out", "err"))
+        env = {**os.environ, "HPSEARCH_TEST_JOB": self._folder.name, **(env or {})}
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), f"{ROOT}/tests/startup"]))
         with self._out.open("w") as out, self._err.open("w") as err:
             self.process = subprocess.Popen(
                 [str(word) for word in command],
-                env={**os.environ, "HPSEARCH_TEST_JOB": self._folder.name, **(env or {})},
+                env=env,
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=out,

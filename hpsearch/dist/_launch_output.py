@@ -19,6 +19,7 @@ _NOISE = re.compile(
     rb"(?s:.*?)-{74}\n(?:\0(?!hpsearch:))?"
     rb"|\[mpiexec@\S+ (?:Sending|Press) Ctrl-C.*\n"
     rb"|NBC_Progress: an error .*\n\n?"  # under ULFM, each wait that a rank's death has ended
+    rb"|\[\S+\] PMIX ERROR: PMIX_ERR_UNREACH in file .*\n"  # a message to a rank that has exited
     rb"|\w+: Forwarding signal \d+ to job\n"
 )
 # MPICH reports a killed rank on standard output, where results go.

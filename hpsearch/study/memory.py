@@ -15,13 +15,15 @@ class Collector:
         self._has_gpu = has_gpu  # whose memory the process's size says nothing about
         self._process = psutil.Process()
         self._level = self._process.memory_info().rss
+        self._files = self._process.num_fds()  # a process group's sockets and threads take little memory
 
     def release(self, out_of_memory: bool) -> None:
         resident = self._process.memory_info().rss
         self._level = min(self._level, resident)
-        if out_of_memory or self._has_gpu or resident > self._level + _GROWTH_BYTES:
+        grown = resident > self._level + _GROWTH_BYTES or self._process.num_fds() > self._files
+        if out_of_memory or self._has_gpu or grown:
             gc.collect()
-            self._level = self._process.memory_info().rss
+            self._level, self._files = self._process.memory_info().rss, self._process.num_fds()
         if self._has_gpu and (torch := sys.modules.get("torch")):
             torch.cuda.empty_cache()
         if self._has_gpu and (cupy := sys.modules.get("cupy")):

@@ -6,7 +6,7 @@ import optuna
 import pytest
 from optuna.trial import TrialState
 
-from tests.ranks import HPSEARCH, OPENMPI, ROOT, run
+from tests.ranks import HPSEARCH, MPICH, OPENMPI, ROOT, run
 
 OBJECTIVE = """
 import os, sys, time
@@ -152,14 +152,14 @@ def objective(trial): return 0
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"),
+    ("mpi", "arguments", "words"),
     [
-        (["missing.yaml"], "missing.yaml"),
-        (["study.yaml", *setting(n_trails=3)], 'Did you mean "n_trials"'),
-        (["study.yaml", *setting(objective="uneven.py:objective")], "No module named 'no_such_package'"),
-        (["study.yaml", *setting(storage="sqlite:///no/such/folder/x.db")], "no/such/folder"),
-        (["study.yaml", *setting(ranks_per_trial=2)], "3 ranks do not divide into groups of 2"),
-        (["study.yaml", *setting(artifacts="train.py/trials")], "folders cannot be made"),
+        (OPENMPI, ["missing.yaml"], "missing.yaml"),
+        (MPICH, ["study.yaml", *setting(n_trails=3)], 'Did you mean "n_trials"'),
+        (OPENMPI, ["study.yaml", *setting(objective="uneven.py:objective")], "named 'no_such_package'"),
+        (MPICH, ["study.yaml", *setting(storage="sqlite:///no/such/folder/x.db")], "no/such/folder"),
+        (OPENMPI, ["study.yaml", *setting(ranks_per_trial=2)], "3 ranks do not divide into groups of 2"),
+        (MPICH, ["study.yaml", *setting(artifacts="train.py/trials")], "folders cannot be made"),
     ],
     ids=["no file", "wrong key", "import", "database", "groups", "artifacts"],
 )

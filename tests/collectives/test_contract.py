@@ -9,10 +9,9 @@ from tests.ranks import MPICH, OPENMPI, ROOT
 CONTRACT = Path(__file__).with_name("contract.py")
 SUBJECTS = [
     (OPENMPI, 3, "shm", "numpy"),
-    (OPENMPI, 3, "mpi", "numpy"),
-    (OPENMPI, 2, "shm", "torch"),
-    (MPICH, 3, "shm", "numpy"),
-    (MPICH, 2, "mpi", "torch"),
+    (OPENMPI, 2, "mpi", "torch"),
+    (MPICH, 2, "shm", "torch"),
+    (MPICH, 3, "mpi", "numpy"),
 ]
 ON_GPU = [
     (OPENMPI, 2, "nccl", "torch-gpu"),

@@ -84,7 +84,7 @@ def test_results_outlast_a_database_that_stays_away(tmp_path, postgres, postgres
         says(job, "The result of trial 0 is kept")
         scene.release(1)
         result = ended(job, 1)
-    assert result.stderr.count("has been unavailable") == 1
+    assert result.stderr.count("\nThe database postgresql") == 1
     assert not any(words in result.stderr for words in (PASSWORD, "Traceback", "Starting it again"))
     postgres.start()
     assert scene.run(launch=ALONE).stderr.count("Stored the result of trial") == 2

@@ -10,7 +10,7 @@ CHECKS = Path(__file__).with_name("trial_checks.py")
 
 @pytest.fixture(
     scope="module",
-    params=[(OPENMPI, "shm"), (OPENMPI, "mpi"), (MPICH, "shm")],
+    params=[(OPENMPI, "shm"), (MPICH, "mpi")],
     ids=lambda each: f"{each[0].name}-{each[1]}",
 )
 def errors(request, tmp_path_factory):

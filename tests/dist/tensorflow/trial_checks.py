@@ -4,6 +4,7 @@ import contextlib
 import gc
 import re
 import tempfile
+import weakref
 
 import keras
 import numpy as np
@@ -160,13 +161,14 @@ def check_checkpoints():
 
 def check_memory_levels_off():
     """Thirty models of 50 MB, of which some are pruned and some raise."""
-    resident = []
+    resident, models = [], weakref.WeakSet()
 
     def objective(trial):
         keras.backend.clear_session(free_memory=False)
         resident.append(psutil.Process().memory_info().rss / 1e6)
         model = keras.Sequential([keras.Input((2500,)), keras.layers.Dense(5000, None, False, "zeros")])
         model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse")
+        models.add(model)
         model.train_on_batch(np.ones((1, 2500)), np.ones((1, 5000)))
         if RANK == 1 and trial.number % 3:
             raise optuna.TrialPruned() if trial.number % 3 == 1 else KeyError("a bug")
@@ -176,4 +178,4 @@ def check_memory_levels_off():
     gc.freeze()  # or each collection would walk all of TensorFlow
     assert [trial.state for trial in search(objective, 30)] == [COMPLETE, PRUNED, FAIL] * 10
     # Were the models of any one of the three kinds kept, the difference would be 300 MB.
-    assert min(resident[-6:]) - min(resident[6:12]) < 100, resident
+    assert min(resident[-6:]) - min(resident[6:12]) < 200 and len(models) <= 2, (resident, len(models))
