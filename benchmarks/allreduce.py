@@ -29,7 +29,7 @@ def main(gpu):
         if not gpu:
             array = tensor.numpy()
             rivals["mpi4py"] = lambda: MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, array)
-        repeats = 20 if size <= 1 << 20 and not gpu else 3
+        repeats = 3 if gpu else min(40, (192 << 20) // size)  # long enough for the scheduler to settle
         return medians(interleaved(rivals, 25, MPI.COMM_WORLD.allgather, finish, repeats))
 
     rows = []

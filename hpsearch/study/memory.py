@@ -4,8 +4,12 @@ import gc
 import sys
 
 import psutil
+from optuna.trial import TrialState
+
+from hpsearch.study.records import Outcome
 
 _GROWTH_BYTES = 16 << 20
+_GROWTH_FILES = 4  # the store opens and closes a few meanwhile
 
 
 class Collector:
@@ -15,13 +19,17 @@ class Collector:
         self._has_gpu = has_gpu  # whose memory the process's size says nothing about
         self._process = psutil.Process()
         self._level = self._process.memory_info().rss
-        self._files = self._process.num_fds()  # a process group's sockets and threads take little memory
+        self._files = self._process.num_fds()
 
-    def release(self, out_of_memory: bool) -> None:
+    def release(self, outcome: Outcome) -> None:
         resident = self._process.memory_info().rss
         self._level = min(self._level, resident)
-        grown = resident > self._level + _GROWTH_BYTES or self._process.num_fds() > self._files
-        if out_of_memory or self._has_gpu or grown:
+        out_of_memory = outcome.failure is not None and outcome.failure.kind == "memory"
+        # A traceback holds on to a process group, whose sockets and threads take little memory.
+        holds_files = (
+            outcome.state != TrialState.COMPLETE and self._process.num_fds() > self._files + _GROWTH_FILES
+        )
+        if out_of_memory or holds_files or self._has_gpu or resident > self._level + _GROWTH_BYTES:
             gc.collect()
             self._level, self._files = self._process.memory_info().rss, self._process.num_fds()
         if self._has_gpu and (torch := sys.modules.get("torch")):

@@ -51,7 +51,7 @@ class Worker:
             outcome, fatal = self._run(order, guard)
             if guard.rank == 0:
                 self._mail.tell("finish", order.assignment.trial_id, outcome, fatal)
-            self._collector.release(outcome.failure is not None and outcome.failure.kind == "memory")
+            self._collector.release(outcome)
 
     def _run(self, order: Order, guard: Guard) -> tuple[Outcome, tuple[int, bytes] | None]:
         guard.label = f"Trial {order.assignment.number}: "

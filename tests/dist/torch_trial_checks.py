@@ -79,8 +79,8 @@ def check_process_groups_leave_no_sockets_or_threads(ranks):
 
     search(objective, 4, ranks)
     before = held()
-    search(objective, 16, ranks)
-    assert all(now <= then + 4 for now, then in zip(held(), before, strict=True)), (before, held())
+    search(objective, 24, ranks)  # each failure that was kept would add three files
+    assert all(now <= then + 12 for now, then in zip(held(), before, strict=True)), (before, held())
 
 
 def check_the_ddp_example():
