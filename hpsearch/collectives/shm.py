@@ -3,13 +3,13 @@
 import numpy as np
 
 from hpsearch.collectives import segments
-from hpsearch.collectives.backend import Array, Op, combine
+from hpsearch.collectives.backend import Array, Op, combine, pieces, shares
 from hpsearch.collectives.library import MPI
 from hpsearch.collectives.mpi import MPIBackend
 
 _SMALL_BYTES = 128 << 10  # up to here MPI's own allreduce beats two barriers and NumPy's calls
-_CHUNK_BYTES = 1 << 20  # of the staging area: stays in the cache between being written and read
-_NETWORK_CHUNK_BYTES = 4 << 20  # larger, since each chunk waits for a round trip between hosts
+_CHUNK_BYTES = 4 << 20  # of the staging area; each chunk waits for a round trip between hosts
+_FETCH_BYTES = 1 << 20  # from all other ranks together: still in the core's cache when it is reduced
 _BLOCK_BYTES = 256 << 10  # a reduced block is still in the core's cache when it is handed out
 
 
@@ -29,11 +29,11 @@ class ShmBackend(MPIBackend):
         self._leaders = MPIBackend(MPI.Intracomm(leaders)) if leaders else None
         self.owned = [each for each in (local, leaders) if each]
 
+        self._fetched: Array = None
         # Two halves take turns, so that a rank may fill one while slower ranks still read the other.
-        self._chunk = _CHUNK_BYTES if self._one_host else _NETWORK_CHUNK_BYTES
         self._half = 0
         try:
-            self._staging = self._counterparts(segments.allocate(2 * self._chunk))
+            self._staging = self._counterparts(segments.allocate(1 if self._one_host else 2 * _CHUNK_BYTES))
         except OSError:
             self._staging = []
         self.shared: bool = comm.allreduce(bool(self._staging), MPI.LAND)
@@ -41,12 +41,14 @@ class ShmBackend(MPIBackend):
     def allreduce(self, source: Array, target: Array, op: Op) -> None:
         if source.nbytes <= _SMALL_BYTES or not self.shared or self.size == 1:
             super().allreduce(source, target, op)
-        elif self._one_host and (arrays := self._counterparts(target if source is target else None)):
-            self._reduce_in_place(arrays, op)
-        else:
-            step = self._chunk // source.itemsize
+        elif not self._one_host:
+            step = _CHUNK_BYTES // source.itemsize
             for start in range(0, source.size, step):
                 self._reduce_staged(source[start : start + step], target[start : start + step], op)
+        elif arrays := self._counterparts(target if source is target else None):
+            self._reduce_in_place(arrays, op)
+        else:
+            self._reduce_fetched(source, target, op)
 
     def _counterparts(self, array: Array | None) -> list[Array]:
         """Every local rank's `array` if all lie in segments, or else nothing. Also a barrier."""
@@ -78,9 +80,31 @@ class ShmBackend(MPIBackend):
                 block[...] = blocks[0]
         self._local.Barrier()
 
+    def _reduce_fetched(self, source: Array, target: Array, op: Op) -> None:
+        """For arrays in private memory, which MPI reads with one copy.
+
+        A staging area would move between the cores' caches with every chunk. Where they share none,
+        as on a processor of several chiplets, that takes three times as long.
+        """
+        if self._fetched is None:
+            self._fetched = np.empty(
+                (self.size - 1, max(_FETCH_BYTES // (self.size - 1) // 64, 1024) * 64), "u1"
+            )
+        rank, rooms = self.rank, self._fetched.view(source.dtype)
+        counts, step, nothing = shares(source.size, self.size), rooms.shape[1], source[:0]
+        slices, results = pieces(source, counts), pieces(target, counts)
+        for start in range(0, counts[0], step):
+            blocks = [each[start : start + step] for each in slices]
+            mine, blocks[rank] = blocks[rank], nothing
+            theirs = list(rooms[:, : mine.size])
+            self.alltoall(blocks, [*theirs[:rank], nothing, *theirs[rank:]])
+            combine([mine, *theirs], results[rank][start : start + step], op, self.size)
+        mine, results[rank] = results[rank], nothing
+        self.alltoall([nothing if other == rank else mine for other in range(self.size)], results)
+
     def _reduce_staged(self, source: Array, target: Array, op: Op) -> None:
-        """Copies in only what other ranks reduce. The result forms in the first rank's area."""
-        self._half = offset = self._chunk - self._half
+        """Across hosts. Copies in only what other ranks reduce. The result forms in the first rank's area."""
+        self._half = offset = _CHUNK_BYTES - self._half
         areas = [area[offset : offset + source.nbytes].view(source.dtype) for area in self._staging]
         rank = self._local.rank
         first, last = self._slice(source.size)
@@ -93,10 +117,9 @@ class ShmBackend(MPIBackend):
         combine([area[first:last] for area in areas], result[first:last], op, self.size)
         self._local.Barrier()
 
-        if not self._one_host:
-            if self._leaders:
-                self._leaders.allreduce(result, result, Op.SUM if op is Op.AVERAGE else op)
-            self._local.Barrier()
+        if self._leaders:
+            self._leaders.allreduce(result, result, Op.SUM if op is Op.AVERAGE else op)
+        self._local.Barrier()
         target[...] = result
 
     def _allocate(self, size: int) -> Array:
@@ -104,6 +127,6 @@ class ShmBackend(MPIBackend):
 
     def close(self) -> None:
         super().close()
-        self._staging = []
+        self._staging, self._fetched = [], None
         while self.owned:
             self.owned.pop().Free()
