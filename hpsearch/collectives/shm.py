@@ -86,21 +86,22 @@ class ShmBackend(MPIBackend):
         A staging area would move between the cores' caches with every chunk. Where they share none,
         as on a processor of several chiplets, that takes three times as long.
         """
+        rank, size = self.rank, self.size
         if self._fetched is None:
-            self._fetched = np.empty(
-                (self.size - 1, max(_FETCH_BYTES // (self.size - 1) // 64, 1024) * 64), "u1"
-            )
-        rank, rooms = self.rank, self._fetched.view(source.dtype)
-        counts, step, nothing = shares(source.size, self.size), rooms.shape[1], source[:0]
+            self._fetched = np.empty((size - 1, max(_FETCH_BYTES // (size - 1), 64 << 10) // 64 * 64), "u1")
+        rooms = self._fetched.view(source.dtype)
+        counts, step = shares(source.size, size), rooms.shape[1]
         slices, results = pieces(source, counts), pieces(target, counts)
         for start in range(0, counts[0], step):
-            blocks = [each[start : start + step] for each in slices]
-            mine, blocks[rank] = blocks[rank], nothing
-            theirs = list(rooms[:, : mine.size])
-            self.alltoall(blocks, [*theirs[:rank], nothing, *theirs[rank:]])
-            combine([mine, *theirs], results[rank][start : start + step], op, self.size)
-        mine, results[rank] = results[rank], nothing
-        self.alltoall([nothing if other == rank else mine for other in range(self.size)], results)
+            block = slice(start, start + step)
+            parts = [slices[rank][block]]
+            for shift, room in enumerate(rooms, 1):
+                parts.append(room[: parts[0].size])
+                to, sender = (rank + shift) % size, (rank - shift) % size
+                self._comm.Sendrecv(slices[to][block].view("u1"), to, 0, parts[-1].view("u1"), sender, 0)
+            combine(parts, results[rank][block], op, size)
+        mine, results[rank] = results[rank], target[:0]
+        self.alltoall([mine[:0] if other == rank else mine for other in range(size)], results)
 
     def _reduce_staged(self, source: Array, target: Array, op: Op) -> None:
         """Across hosts. Copies in only what other ranks reduce. The result forms in the first rank's area."""
