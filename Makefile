@@ -14,7 +14,7 @@ run: $(VENV)/run.stamp
 	$(BIN)/hpsearch optimize studies/digits.yaml -np 2
 
 test: $(VENV)/dev.stamp
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 check: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
