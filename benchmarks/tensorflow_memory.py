@@ -15,6 +15,8 @@ import tempfile
 import numpy as np
 import psutil
 
+from benchmarks.timing import table
+
 TRIALS = 30
 
 
@@ -66,11 +68,10 @@ def main():
         "Keras alone": measure("plain"),
         "hpsearch": measure("search", sys.executable, "-m", "hpsearch", "run", "-np", "2"),
     }
-    growth = {name: (late - early) / (TRIALS - 10) for name, (early, late) in rows.items()}
-    print("| MB resident | trials 6-10 | trials 26-30 | growth a trial | ratio |\n" + "| --- " * 5 + "|")
-    for name, (early, late) in rows.items():
-        ratio = growth[name] / growth["Keras alone"]
-        print(f"| {name} | {early:.0f} | {late:.0f} | {growth[name]:.2f} | {ratio:.2f} |")
+    cells = [
+        [name, f"{early:.0f}", f"{late:.0f}", f"{late / early:.2f}"] for name, (early, late) in rows.items()
+    ]
+    table(["MB resident", "trials 6-10", "trials 26-30", "late ÷ early"], cells)
 
 
 if __name__ == "__main__":
