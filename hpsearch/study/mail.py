@@ -22,7 +22,8 @@ class Mail:
     def __init__(self, comm: MPI.Intracomm) -> None:
         self._calls, self._answers = comm.Dup(), comm.Dup()
         self._rank, self._alone = comm.rank, comm.size == 1
-        self._local_calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
+        # SimpleQueue's `get` waits for ever when its timeout passes while it starts, as in Python 3.11.
+        self._local_calls: queue.Queue[Call] = queue.Queue()
         self._local_answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._sending: list[MPI.Request] = []
         self._last_call = time.monotonic()

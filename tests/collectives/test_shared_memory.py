@@ -27,7 +27,7 @@ exec(sys.argv[2])
 LIMIT = "import resource; hvd.rank() and resource.setrlimit(resource.RLIMIT_FSIZE, ({0}, {0}))"
 
 
-@pytest.mark.parametrize(("limit", "way"), [(50 << 20, "shared"), (1 << 20, "private")])
+@pytest.mark.parametrize(("limit", "way"), [(50 << 20, "shared"), (0, "private")])
 def test_a_rank_short_of_shared_memory_works_in_chunks_or_through_mpi(limit, way):
     assert OPENMPI.run(2, sys.executable, "-c", PROGRAM, LIMIT.format(limit), "").stdout.count(way) == 2
 

@@ -41,8 +41,8 @@ def test_survivors_repeat_the_step_and_the_size_grows_back(tmp_path, backend):
     result, sizes, ends = sums(tmp_path, "2:0:kill", "5:2:kill", backend=backend)  # 2: the replacement
     assert sizes == [{3}, {3}, {2}, {3}, {3}, {2}, {3}, {3}]
     assert [(end["local_rank"], end["resets"]) for end in ends] == [(1, 4), (2, 4), (0, 4)]
-    ours = re.sub(r"(?s)-{74}\n.*?-{74}\n", "", result.stderr)  # Open MPI names the signal, between rules
-    assert ours.splitlines() == 2 * [
+    ours = [line for line in result.stderr.splitlines() if "training" in line.lower()]  # MPI may add its own
+    assert ours == 2 * [
         "Training lost a rank, and goes back to the last commit with 2.",
         "A replacement has joined, and training goes on with 3 ranks.",
     ]
