@@ -7,7 +7,7 @@ import pytest
 from tests.postgres import postgres, postgres_url  # noqa: F401
 from tests.ranks import MPICH, OPENMPI
 
-# The tests start thousands of processes. None should compile hpsearch anew, or wait a second for libfabric.
+# The tests start many processes. None should compile hpsearch anew, or wait a second for libfabric.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("OMPI_MCA_btl", "^ofi")
 gc.set_threshold(200_000)  # see startup/sitecustomize.py

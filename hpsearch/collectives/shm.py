@@ -32,7 +32,7 @@ class ShmBackend(MPIBackend):
         self._fetched: Array = None
         # Two halves take turns, so that a rank may fill one while slower ranks still read the other.
         self._half = 0
-        try:
+        try:  # one host stages nothing, and only finds out whether its ranks can map each other's memory
             self._staging = self._counterparts(segments.allocate(1 if self._one_host else 2 * _CHUNK_BYTES))
         except OSError:
             self._staging = []

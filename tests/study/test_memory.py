@@ -28,7 +28,7 @@ def objective(trial):
     return 0
 
 hpsearch.MPIStudy(optuna.create_study()).optimize(objective, n_trials=30, catch=KeyError)
-assert len(alive) == 30 and set(alive[1:]) == {(0, 1)}, alive  # the one segment is the staging area
+assert len(alive) == 30 and set(alive[1:]) == {(0, 1)}, alive  # the one segment is the backend's own
 """
 
 

@@ -1,6 +1,7 @@
 """Lets the collectives take torch's tensors without a copy, and gradients flow through them."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,9 @@ def device() -> torch.device:
     return torch.device("cuda", gpu) if gpu is not None and torch.cuda.is_available() else torch.device("cpu")
 
 
-def _dtype(tensor: Tensor) -> np.dtype[Any]:
-    return dtype_named(str(tensor.dtype).removeprefix("torch."))
+@cache
+def _dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return dtype_named(str(dtype).removeprefix("torch."))
 
 
 class _TorchTensors(Tensors):
@@ -49,12 +51,12 @@ class _TorchTensors(Tensors):
     def view(self, staged: Tensor) -> Array:
         if staged.is_cpu:
             bfloat16 = staged.dtype is torch.bfloat16
-            return staged.view(torch.int16).numpy().view(_dtype(staged)) if bfloat16 else staged.numpy()
+            return staged.view(torch.int16).numpy().view(_dtype(staged.dtype)) if bfloat16 else staged.numpy()
         import cupy
 
         # DLPack would order the streams for each view. The backend does that, once for an exchange.
         memory = cupy.cuda.UnownedMemory(staged.data_ptr(), staged.nbytes, staged, staged.get_device())
-        return cupy.ndarray(staged.shape, _dtype(staged), cupy.cuda.MemoryPointer(memory, 0))
+        return cupy.ndarray(staged.shape, _dtype(staged.dtype), cupy.cuda.MemoryPointer(memory, 0))
 
     def empty(self, staged: Tensor, shape: tuple[int, ...]) -> Tensor:
         return staged.new_empty(shape)
