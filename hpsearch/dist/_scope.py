@@ -12,6 +12,7 @@ from types import TracebackType
 from typing import Any
 
 from hpsearch.collectives import transport
+from hpsearch.collectives.ending import abort
 from hpsearch.collectives.guard import Guard
 from hpsearch.collectives.library import MPI
 from hpsearch.collectives.requests import Roster
@@ -115,9 +116,7 @@ class _Abort:
         self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
         self._show(kind, error, traceback)
-        sys.stdout.flush()
-        sys.stderr.flush()
-        MPI.COMM_WORLD.Abort(130 if isinstance(error, KeyboardInterrupt) else 1)
+        abort(130 if isinstance(error, KeyboardInterrupt) else 1)
 
 
 def abort_on_uncaught_exception() -> None:

@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import sys
 import time
 from collections.abc import Sequence
 from typing import NoReturn
 
 import psutil
 
-from hpsearch.collectives.library import MPI
+from hpsearch.collectives.ending import abort
 from hpsearch.dist._launch_status import note_exit
 from hpsearch.dist._world import World
 
@@ -76,13 +75,3 @@ def _alive(pid: int) -> bool:
         return psutil.Process(pid).status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
     except psutil.NoSuchProcess:
         return False
-
-
-def abort(status: int) -> NoReturn:
-    """Ends every rank now. The cause has been told, so MPI's banner is not wanted."""
-    with contextlib.suppress(OSError, ValueError):
-        sys.stdout.flush()
-    if MPI.COMM_WORLD.size > 1:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        MPI.COMM_WORLD.Abort(status)
-    os._exit(status)

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from hpsearch.collectives.ending import abort
 from hpsearch.collectives.guarded_comm import GuardedComm
 from hpsearch.collectives.library import MPI
 from hpsearch.collectives.requests import Roster
@@ -24,7 +25,7 @@ from hpsearch.errors import CollectiveError, UsageError
 from hpsearch.study import verdict
 from hpsearch.study.coordinator import Coordinator, Plan
 from hpsearch.study.display import Display
-from hpsearch.study.interruption import PATIENCE_SECONDS, Interruption, abort
+from hpsearch.study.interruption import PATIENCE_SECONDS, Interruption
 from hpsearch.study.mail import Mail
 from hpsearch.study.records import Rules
 from hpsearch.study.watchdog import Watchdog

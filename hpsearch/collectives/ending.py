@@ -1,0 +1,36 @@
+"""Ends the whole job from one rank, without losing what that rank has printed."""
+
+import contextlib
+import fcntl
+import os
+import stat
+import sys
+import termios
+import time
+from typing import NoReturn
+
+from hpsearch.collectives.library import MPI
+from hpsearch.collectives.waiting import wait_until
+
+_READING_SECONDS = 2.0  # for the launcher, which may itself be waiting for a pager
+
+
+def abort(status: int) -> NoReturn:
+    """Ends every rank now. The caller has told the cause."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    if MPI.COMM_WORLD.size > 1:
+        # MPICH's launcher drops what is still in a rank's pipes when it hears of the abort.
+        deadline = time.monotonic() + _READING_SECONDS
+        with contextlib.suppress(OSError):
+            wait_until(lambda: not (_unread(1) or _unread(2)) or time.monotonic() > deadline)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPICH's banner adds nothing
+        MPI.COMM_WORLD.Abort(status)
+    # MPICH's Abort can return. Exit handlers would then tell the other ranks that this one ended well.
+    os._exit(status)
+
+
+def _unread(descriptor: int) -> bool:
+    is_pipe = stat.S_ISFIFO(os.fstat(descriptor).st_mode)
+    return is_pipe and any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
