@@ -8,6 +8,7 @@ MXNet needs an environment of its own: see docs/tensorflow.md.
 import argparse
 
 import mxnet as mx
+import numpy as np
 from digit_images import load
 
 import hpsearch.dist.mxnet as hvd
@@ -36,6 +37,7 @@ def main():
 
     hvd.init()
     mx.random.seed(hvd.rank())
+    np.random.seed(hvd.rank())  # MXNet shuffles with it
     (images, labels), test = load(args.data)
     # Shards of equal length, so that every rank takes the same number of steps.
     mine = slice(hvd.rank(), len(labels) - len(labels) % hvd.size(), hvd.size())

@@ -67,6 +67,7 @@ def main():
     hvd.init()
     slope, intercept, residual = regression()
     tf.reset_default_graph()
+    tf.set_random_seed(0)
     accuracy = classifier(args.data, args.steps, args.checkpoints)
     if hvd.rank() == 0:
         print(f"slope {slope:.6f}, intercept {intercept:.6f}, residual {residual:.6f}")

@@ -111,7 +111,7 @@ def check_lightning_completes_prunes_and_outlives_a_failure(ranks):
         trial.suggest_float("dropout", 0, 0)
         return lightning_search.objective(trial, epochs=2)
 
-    trials = search(objective, 4, ranks, pruner=Second())
+    trials = search(objective, 4, ranks, pruner=Second(), study_name="lit")  # which sets trial.seed
     assert states(trials) == ["COMPLETE", "FAIL", "PRUNED", "COMPLETE"], [t.user_attrs for t in trials]
     assert "KeyError: 'a bug'" in str(trials[1].user_attrs["hpsearch:error"])
     assert [len(trial.intermediate_values) for trial in trials] == [2, 0, 1, 2] and trials[3].value > 0.6

@@ -9,11 +9,12 @@ from tests.ranks import OPENMPI, ROOT
 
 # Runs commands one after another in the same ranks, because each takes seconds to import TensorFlow.
 IN_TURN = """
-import hpsearch, runpy, sys
+import hpsearch, keras, runpy, sys
 examples, *commands = sys.argv[1:]
 sys.path.insert(0, examples)
 for command in commands:
     sys.argv = command.split()
+    keras.utils.set_random_seed(0)
     if sys.argv[0].endswith(".yaml"):
         hpsearch.optimize(sys.argv[0], sys.argv[1:])
     else:
@@ -44,7 +45,7 @@ def folder(tmp_path_factory):
 def printed(folder):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tensorflow.md").read_text(), re.DOTALL)
     (folder / "tune_keras.py").write_text(example)
-    (folder / "docs.yaml").write_text("objective: tune_keras.py:objective\nn_trials: 1\n")
+    (folder / "docs.yaml").write_text("objective: tune_keras.py:objective\nn_trials: 1\nseed: 0\n")
     commands = (each.replace("$HERE", str(folder)) for each in COMMANDS.values())
     command = sys.executable, "-c", IN_TURN, ROOT / "examples", *commands
     result = OPENMPI.run(2, *command, cwd=folder, timeout=300)
