@@ -5,8 +5,9 @@ import pytest
 
 # The launcher gets no time on a core while rank 1 ends, as happens on a loaded machine.
 SCRIPT = """
-import os, signal, subprocess, sys, numpy, hpsearch.dist as hvd
+import os, pathlib, signal, subprocess, numpy, hpsearch.dist as hvd
 from hpsearch.collectives.ending import abort
+from hpsearch.study import output
 hvd.init()
 hvd.barrier()
 if hvd.rank() == 1:
@@ -16,18 +17,24 @@ if hvd.rank() == 1:
 {}
 hvd.allreduce(numpy.ones(3))
 """
+IN_A_TRIAL = """
+shown = os.dup(2)
+with output.kept(pathlib.Path("log"), None):
+    os.write(shown, b"." * 60_000 + b"a bug")  # more than the launcher reads at once
+    abort(3)
+"""
 
 
 @pytest.mark.parametrize(
-    ("end", "status"), [("raise KeyError('a bug')", 1), ("print('a bug', file=sys.stderr); abort(3)", 3)]
+    ("end", "status"), [("raise KeyError('a bug')", 1), (IN_A_TRIAL, 3)], ids=["script", "trial"]
 )
-def test_a_slow_launcher_shows_all_that_the_aborting_rank_said_and_no_other_cause(mpi, end, status):
+def test_a_slow_launcher_shows_the_last_words_and_no_other_cause(mpi, end, status, tmp_path):
     script = SCRIPT.format(textwrap.indent(end, "    "))
-    result = mpi.run(2, sys.executable, "-c", script, status=status, timeout=60)
+    result = mpi.run(2, sys.executable, "-c", script, status=status, timeout=60, cwd=tmp_path)
     assert "last words" in result.stdout and "a bug" in result.stderr, str(result)
     assert "CollectiveError" not in result.stderr, str(result)
 
 
 def test_an_abort_does_not_wait_for_ever_on_output_that_nobody_reads(mpi):
-    script = SCRIPT.format("    pipe = os.pipe(); os.dup2(pipe[1], 1); print('unread'); abort(3)")
+    script = "import os; os.dup2(os.pipe()[1], 1)" + SCRIPT.format("    abort(3)")
     assert mpi.run(2, sys.executable, "-c", script, status=None, timeout=60).returncode == 3
