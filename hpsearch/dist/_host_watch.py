@@ -32,6 +32,16 @@ def _wait_for_loss(links: dict[int, str]) -> str | None:
             poller.unregister(descriptor)  # a process has ended on a living host, which the launcher sees
 
 
+def _launchers() -> list[psutil.Process]:
+    found, process = [], psutil.Process()
+    with contextlib.suppress(psutil.Error):  # one of them may be ending just now
+        while parent := process.parent():
+            if parent.name().startswith(_LAUNCHERS):
+                found.append(parent)
+            process = parent
+    return found
+
+
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
@@ -45,9 +55,9 @@ def main() -> None:
     )
     with contextlib.suppress(OSError):
         os.write(2, message.encode())
-    time.sleep(0.2)  # for the launcher to pass the message on
+    time.sleep(1)  # for the launcher to pass the message on
     # The launcher goes too: it would wait for the lost host to confirm that its ranks have ended.
-    doomed = [parent for parent in psutil.Process().parents() if parent.name().startswith(_LAUNCHERS)]
+    doomed = _launchers()
     for pid, started in orders["ranks"]:
         with contextlib.suppress(psutil.Error):
             if abs((rank := psutil.Process(pid)).create_time() - started) < 2:

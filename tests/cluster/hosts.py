@@ -1,7 +1,7 @@
 """Several hosts on one machine. Each has its own network, host name and /dev/shm, and they share a switch.
 
-They are reached by a stand-in for ssh, which like the real one passes on no environment, and whose end does
-not end the remote command.
+They are reached by a stand-in for ssh, which like the real one passes on no environment, is no ancestor of
+the remote command, and does not end it by ending.
 """
 
 import contextlib
@@ -19,11 +19,12 @@ pid=$(cat "{folder}/$1.pid" 2>/dev/null) || {{ echo "ssh: Could not resolve host
 [ -e "{folder}/$1.off" ] && {{ echo "ssh: connect to host $1: No route to host" >&2; exit 255; }}
 off="{folder}/$1.off"
 shift
-setsid --fork --wait env -i HOME="$HOME" PATH="{folder}/bin:/usr/bin:/bin" \
-    HPSEARCH_TEST_JOB="$HPSEARCH_TEST_JOB" nsenter -t "$pid" -n -u -m sh -c "$*"
-status=$?
+exec 4>&1
+status=$(setsid --fork sh -c '"$@" 3>&- 4>&-; echo $? >&3' sshd \
+    env -i HOME="$HOME" PATH="{folder}/bin:/usr/bin:/bin" HPSEARCH_TEST_JOB="$HPSEARCH_TEST_JOB" \
+    nsenter -t "$pid" -n -u -m sh -c "$*" 3>&1 >&4)
 while [ -e "$off" ]; do sleep 0.1; done
-exit $status
+exit ${{status:-255}}
 """
 
 

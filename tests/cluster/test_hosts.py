@@ -70,7 +70,7 @@ def test_a_cut_off_host_ends_the_job_on_both_sides_and_the_same_command_resumes(
         with hosts.unplugged("node1"):
             result = job.wait(20)
             ranks = [process for process in job.processes() if process.name().startswith("python")]
-            assert psutil.wait_procs(ranks, 10)[1] == []
+            assert psutil.wait_procs(ranks, 10)[1] == [], str(job.result)
     assert result.returncode != 0
     assert "node0 has lost contact with node1" in result.stderr
 
