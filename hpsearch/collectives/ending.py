@@ -26,11 +26,15 @@ def _pipe(descriptor: int) -> int | None:
 _TO_LAUNCHER = {_pipe(1), _pipe(2)} - {None}
 
 
-def abort(status: int) -> NoReturn:
-    """Ends every rank now. The caller has told the cause."""
+def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
+
+
+def abort(status: int) -> NoReturn:
+    """Ends every rank now. The caller has told the cause."""
+    flush_output()
     if MPI.COMM_WORLD.size > 1:
         # MPICH's launcher drops what is still in a rank's pipes when it hears of the abort.
         deadline = time.monotonic() + _READING_SECONDS

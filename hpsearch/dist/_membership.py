@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple, NoReturn
 
 from hpsearch import limits
+from hpsearch.collectives.ending import flush_output
 from hpsearch.collectives.guard import Guard
 from hpsearch.collectives.library import MPI
 from hpsearch.collectives.waiting import wait_until
@@ -260,8 +261,7 @@ def _exit(text: str | None) -> NoReturn:
     """Ends the job: MPI_Abort does not under ULFM, but the launcher does when it sees this status."""
     if text:
         log.error(text)
-    sys.stdout.flush()
-    sys.stderr.flush()
+    flush_output()
     os._exit(1)
 
 

@@ -8,19 +8,15 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from hpsearch.collectives.ending import flush_output
+
 _FOLLOW_SECONDS = 0.1
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
 
 
 @contextlib.contextmanager
 def kept(path: Path, echo: Callable[[str], None] | None) -> Iterator[None]:
     """Points the descriptors at the file, so that libraries' output and a crash's last words land there."""
-    _flush()
+    flush_output()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
@@ -30,7 +26,7 @@ def kept(path: Path, echo: Callable[[str], None] | None) -> Iterator[None]:
                 os.dup2(log.fileno(), descriptor)
             yield
         finally:
-            _flush()
+            flush_output()
             for descriptor, original in saved.items():
                 os.dup2(original, descriptor)
                 os.close(original)
