@@ -113,7 +113,9 @@ class Mpi:
         return run(*self.launcher, "-np", ranks, *command, env={**self.env, **(env or {})}, **options)
 
     def check(self, ranks, program, *arguments, cwd=ROOT, env=None, **options):
-        """Runs a program's `check_*` functions (see tests/checks.py). Gives each one's error or None."""
+        """Runs the checks of a program or a list (see tests/checks.py). Gives each one's error or None."""
+        if isinstance(program, list):
+            program = os.pathsep.join(map(str, program))
         env = {
             "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
             **(env or {}),

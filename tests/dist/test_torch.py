@@ -5,7 +5,9 @@ import pytest
 from tests.checks import names
 from tests.ranks import MPICH, OPENMPI
 
-CHECKS = Path(__file__).with_name("torch_checks.py")
+CHECKS = [
+    Path(__file__).with_name(f"{name}_checks.py") for name in ("torch", "torch_autograd", "torch_group")
+]
 SUBJECTS = [(OPENMPI, 3, "shm", "cpu"), (MPICH, 2, "mpi", "cpu")]
 ON_GPU = [(OPENMPI, 2, "nccl", "cuda"), (MPICH, 3, "nccl", "cuda"), (OPENMPI, 2, "shm", "cuda")]
 
@@ -20,6 +22,6 @@ def errors(request):
     return mpi.check(ranks, CHECKS, backend, where, timeout=180)
 
 
-@pytest.mark.parametrize("name", names(CHECKS))
+@pytest.mark.parametrize("name", names(*CHECKS))
 def test_torch(errors, name):
     assert errors[name] is None, errors[name]

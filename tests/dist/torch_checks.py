@@ -1,16 +1,13 @@
 """`DistributedOptimizer` and its companions, on each rank. The reference is PyTorch in one process."""
 
 import contextlib
-import copy
 import gc
 import io
-import os
 import warnings
 import weakref
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 import hpsearch.dist.torch as hvd
@@ -411,110 +408,3 @@ def check_wrong_arguments():
         hvd.DistributedOptimizer(sgd(mlp()), op=hvd.Adasum)
     with pytest.raises(NotImplementedError, match="no timeline"):
         hvd.start_timeline("timeline.json")
-
-
-def check_gradients_through_collectives():
-    def gradient(collective, rows=2):
-        tensor = rand(RANK, rows, 3).requires_grad_()
-        result = collective(tensor)
-        (result * (RANK + 1)).sum().backward()
-        return tensor.grad
-
-    def full(value, rows=2):
-        return torch.full((rows, 3), value, dtype=torch.float64, device=hvd.device())
-
-    mean = (SIZE + 1) / 2
-    close(gradient(hvd.allreduce), full(mean))
-    close(gradient(lambda t: hvd.allreduce(t, op=hvd.Sum, prescale_factor=2)), full(2 * mean * SIZE))
-    close(gradient(lambda t: sum(hvd.grouped_allreduce([t, 2 * t]))), full(3 * mean))
-    close(gradient(hvd.allgather, RANK + 1), full(mean, RANK + 1))
-    close(gradient(lambda t: hvd.allgather(t.sum())), full(mean))
-    close(gradient(lambda t: hvd.broadcast(t, 1)), full(mean * (RANK == 1)))
-    by_receiver = torch.cat([full(rank + 1, 1) for rank in RANKS])
-    close(gradient(hvd.alltoall, SIZE), by_receiver)
-    close(gradient(lambda t: hvd.alltoall(t, [0] * (SIZE - 1) + [2])[0]), full(SIZE))
-    close(gradient(hvd.reducescatter, SIZE), by_receiver)
-
-
-def check_sync_batch_norm_equals_batch_norm_on_the_whole_batch():
-    for shape, rows, options in [
-        ((3, 4, 4), [2] * SIZE, {}),
-        ((3,), [1, 4, 2][:SIZE], {"momentum": None}),
-        ((3, 5), [0, 3, 1][:SIZE], {"affine": False}),
-        ((3, 5), [2, 1, 3][:SIZE], {"track_running_stats": False}),
-    ]:
-        plain = (nn.BatchNorm2d if len(shape) == 3 else nn.BatchNorm1d)(3, **options)
-        ours = hvd.SyncBatchNorm(3, **options).to(hvd.device(), torch.float64)
-        plain.to(hvd.device(), torch.float64)
-        for seed, parameter in enumerate(plain.parameters()):
-            parameter.data = rand(seed, 3)
-        ours.load_state_dict(plain.state_dict())
-        mine = slice(sum(rows[:RANK]), sum(rows[: RANK + 1]))
-        for step in range(3):
-            whole = (rand(step, sum(rows), *shape) + 100).requires_grad_()
-            part, weights = whole.detach()[mine].requires_grad_(), rand(step + 9, *whole.shape)
-            expected, actual = plain(whole), ours(part)
-            expected.backward(weights)
-            actual.backward(weights[mine])
-            close((actual, part.grad), (expected[mine], whole.grad[mine]), 1e-7)
-        close(ours.state_dict(), plain.state_dict(), 1e-7)
-        for a, b in zip(ours.parameters(), plain.parameters(), strict=True):
-            close(hvd.allreduce(a.grad, op=hvd.Sum), b.grad, 1e-7)
-        close(ours.eval()(whole), plain.eval()(whole), 1e-7)
-
-
-def check_sync_batch_norm_in_training_and_under_autocast():
-    model = mlp()
-    model.insert(1, hvd.SyncBatchNorm(8).to(model[0].weight))
-    plain = copy.deepcopy(model)
-    plain[1] = nn.BatchNorm1d(8).to(model[0].weight)
-    optimizers = hvd.DistributedOptimizer(sgd(model)), sgd(plain)
-    for step in range(5):
-        whole = rand(step, 2 * SIZE, 5)
-        for net, optimizer, batch in zip((model, plain), optimizers, (whole[RANK::SIZE], whole), strict=True):
-            optimizer.zero_grad()
-            net(batch).square().mean().backward()
-            optimizer.step()
-    close(model.state_dict(), plain.state_dict())
-    del optimizers, optimizer
-    with torch.autocast(hvd.device().type, torch.bfloat16):
-        actual, expected = model.float()(whole[RANK::SIZE].float()), plain.float()(whole.float())
-    close(actual, expected[RANK::SIZE], 0.03)
-    [gradient] = torch.autograd.grad(actual.float().square().mean(), model[0].weight)
-    close(
-        hvd.allreduce(gradient), *torch.autograd.grad(expected.float().square().mean(), plain[0].weight), 0.03
-    )
-
-
-def check_ddp_in_one_process_group_after_another():
-    def train(side):
-        if side.distributed:
-            side.model = nn.parallel.DistributedDataParallel(side.model)
-        side.train(sgd(side.model))
-        side.model = getattr(side.model, "module", side.model)
-
-    before = dict(os.environ)
-    for _ in range(2):
-        with hvd.torch_process_group():
-            assert (dist.get_rank(), os.environ["WORLD_SIZE"]) == (RANK, str(SIZE))
-            assert "nccl" in dist.get_backend() or _scope.current().guard.transport.device is None
-            compare(train)
-        assert not dist.is_initialized() and dict(os.environ) == before
-
-
-def check_no_rank_waits_in_torch_for_one_that_raised_or_left():
-    for culprit, fault in (0, "raised KeyError: 'lost'"), (1, "raised KeyError: 'lost'"), (1, "had left"):
-        with pytest.raises((KeyError, hvd.HorovodInternalError)) as caught, hvd.torch_process_group():
-            group = dist.new_group()
-            dist.all_reduce(torch.ones(1, device=hvd.device()), group=group)
-            if culprit != RANK:
-                for _ in range(3):
-                    dist.all_reduce(total := torch.ones(1, device=hvd.device()), group=group)
-                    total.item()
-            elif "raised" in fault:
-                raise KeyError("lost")
-        hvd.shutdown()
-        hvd.init()
-        assert not dist.is_initialized()
-        if culprit != RANK:
-            caught.match(rf"rank {culprit} \(.*\) {fault}")

@@ -5,7 +5,10 @@ import pytest
 from tests.checks import names
 from tests.ranks import MPICH, OPENMPI
 
-CHECKS = Path(__file__).with_name("trial_checks.py")
+CHECKS = [
+    Path(__file__).with_name("trials") / f"{name}_checks.py"
+    for name in ("value", "divergence", "comm", "group", "study")
+]
 
 
 @pytest.fixture(
@@ -18,6 +21,6 @@ def errors(request, tmp_path_factory):
     return mpi.check(4, CHECKS, backend, cwd=tmp_path_factory.mktemp("trials"), timeout=240)
 
 
-@pytest.mark.parametrize("name", names(CHECKS))
+@pytest.mark.parametrize("name", names(*CHECKS))
 def test_trials(errors, name):
     assert errors[name] is None, errors[name]

@@ -17,23 +17,20 @@ SUBJECTS = {
 }
 
 
-def errors(subject, folder):
+def errors(subject):
     mpi, ranks, backend, where, programs = SUBJECTS[subject]
     count = "import tensorflow as tf; print(len(tf.config.list_physical_devices('GPU')))"
     if where == "GPU" and run(sys.executable, "-c", count).stdout.split()[-1] == "0":
         pytest.skip("TensorFlow sees no GPU; it needs tensorflow[and-cuda]")
-    lines = ["from tests.dist.tensorflow.training import setup"]
-    for program in programs:
-        lines.append(f"from tests.dist.tensorflow import {program}_checks")
-        lines += [f"def {name}(): {program}_checks.{name}()" for name in names(PROGRAMS[program])]
-    joined = folder / "checks.py"
-    joined.write_text("\n".join(lines))
-    return mpi.check(ranks, joined, backend, where, timeout=300)
+    paths = [PROGRAMS[program] for program in programs]
+    found = mpi.check(ranks, paths, backend, where, timeout=300)
+    assert list(found) == names(*paths)
+    return found
 
 
 @pytest.mark.parametrize(
     "subject", [pytest.param(name, marks=[pytest.mark.gpu] * name.startswith("gpu")) for name in SUBJECTS]
 )
-def test_tensorflow(subject, tmp_path):
-    failed = {name: error for name, error in errors(subject, tmp_path).items() if error}
+def test_tensorflow(subject):
+    failed = {name: error for name, error in errors(subject).items() if error}
     assert not failed, "\n".join(f"{name}: {error}" for name, error in failed.items())
