@@ -10,6 +10,7 @@ Usage: python -m benchmarks.training_step [--gpu] [--horovod DIR]
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -20,6 +21,15 @@ from pathlib import Path
 from benchmarks.timing import interleaved, table
 
 ALONE = "no exchange"
+# The convnet's exchange is far shorter than the spread of its steps, so it needs many.
+ROUNDS = {"convnet": 2000, "MLP": 150, "transformer": 150}
+
+
+def median_and_error(values):
+    """The median, and half the width of its 95% confidence interval by order statistics."""
+    ordered = sorted(values)
+    middle, reach = len(ordered) // 2, math.ceil(1.96 * math.sqrt(len(ordered)) / 2)
+    return statistics.median(ordered), (ordered[middle + reach] - ordered[middle - reach]) / 2
 
 
 def measure(rivals_for, gather, finish=lambda: None, repeats=1):
@@ -27,11 +37,11 @@ def measure(rivals_for, gather, finish=lambda: None, repeats=1):
 
     results = {}
     for name, build in MODELS.items():
-        seconds = interleaved(rivals_for(build), 60, gather, finish, repeats)
+        seconds = interleaved(rivals_for(build), ROUNDS[name], gather, finish, repeats)
         alone = seconds.pop(ALONE)
-        results[name] = {ALONE: statistics.median(alone)}
+        results[name] = {ALONE: median_and_error(alone)}
         for rival, each in seconds.items():
-            results[name][rival] = statistics.median(each[turn] - alone[turn] for turn in range(len(alone)))
+            results[name][rival] = median_and_error(each[turn] - alone[turn] for turn in range(len(alone)))
     return results
 
 
@@ -91,10 +101,10 @@ def main(options):
 
     rows = []
     for name, costs in results.items():
-        alone, our, ddp = costs[ALONE], costs["hpsearch"], costs["DDP"]
+        alone, our, ddp = (costs[rival][0] for rival in (ALONE, "hpsearch", "DDP"))
         cells = [
-            f"{'' if rival == ALONE else '+'}{cost * 1e3:.2f}".replace("+-", "-")
-            for rival, cost in costs.items()
+            f"{'' if rival == ALONE else '+'}{cost * 1e3:.2f} ± {error * 1e3:.2f}".replace("+-", "-")
+            for rival, (cost, error) in costs.items()
         ]
         rows.append([name, *cells, f"{our / ddp:.2f}", f"{(alone + our) / (alone + ddp):.2f}"])
     table(["model", *(f"{rival}, ms" for rival in costs), "cost ÷ DDP's", "step ÷ DDP's"], rows)
